@@ -1,0 +1,3 @@
+from hicache.cli import app
+
+app(prog_name="hicache")

@@ -1,0 +1,32 @@
+"""Routes for operators."""
+
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import JSONResponse
+from starlette.routing import Route
+
+from hicache.api.access import require_admin
+from hicache.api.http import engine_of
+
+
+async def health(request: Request) -> JSONResponse:
+    if failure := engine_of(request).core.loop.failure:
+        raise HTTPException(503, str(failure))
+    return JSONResponse({"status": "ok"})
+
+
+async def cache_stats(request: Request) -> JSONResponse:
+    return JSONResponse(engine_of(request).cache_stats())
+
+
+async def flush_cache(request: Request) -> JSONResponse:
+    require_admin(request)
+    await engine_of(request).flush_cache()
+    return JSONResponse({"status": "ok"})
+
+
+ROUTES = [
+    Route("/health", health),
+    Route("/v1/cache/stats", cache_stats),
+    Route("/flush_cache", flush_cache, methods=["POST"]),
+]

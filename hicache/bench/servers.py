@@ -1,0 +1,51 @@
+"""Servers that a benchmark starts for itself, on loopback."""
+
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.request
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+HICACHE_SERVE = [sys.executable, "-m", "hicache", "serve"]
+
+_START_TIMEOUT_S = 600
+
+
+@dataclass(frozen=True)
+class Server:
+    url: str
+    process: subprocess.Popen[bytes]
+    ready_after_s: float
+
+
+@contextmanager
+def running(command: Sequence[str]) -> Iterator[Server]:
+    """Adds --port to the command, waits for /health, and ends with a clean stop."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    url, start_s = f"http://127.0.0.1:{port}", time.perf_counter()
+    with (
+        tempfile.TemporaryFile() as log,
+        subprocess.Popen([*command, "--port", str(port)], stdout=log, stderr=log) as process,
+    ):
+        try:
+            while not _is_healthy(url):
+                if process.poll() is not None or time.perf_counter() - start_s > _START_TIMEOUT_S:
+                    log.seek(0)
+                    raise RuntimeError(f"{command[0]} did not start:\n{log.read().decode(errors='replace')[-2000:]}")
+                time.sleep(0.05)
+            yield Server(url, process, time.perf_counter() - start_s)
+        finally:
+            process.terminate()
+
+
+def _is_healthy(url: str) -> bool:
+    try:
+        with urllib.request.urlopen(f"{url}/health", timeout=5):
+            return True
+    except OSError:
+        return False

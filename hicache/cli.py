@@ -1,0 +1,67 @@
+"""The `hicache` command. Flags are derived from `hicache.config`."""
+
+import inspect
+import logging
+import os
+from typing import Annotated, Any, Literal, get_args, get_origin
+
+import typer
+from pydantic.fields import FieldInfo
+
+from hicache.config import settings
+from hicache.errors import HicacheError
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+
+
+@app.callback()
+def main() -> None:
+    """A tiered KV-cache inference engine."""
+
+
+def serve(model_argument: str | None, **options: Any) -> None:
+    """Serve a model over an OpenAI-compatible API."""
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%H:%M:%S"))
+    logging.getLogger("hicache").addHandler(handler)
+    logging.getLogger("hicache").setLevel(logging.INFO)
+    options["model"] = model_argument or options["model"]
+    # Kubernetes sets HICACHE_PORT=tcp://… in every pod beside a service named hicache.
+    if "://" in os.environ.get("HICACHE_PORT", "") and options["port"] == os.environ["HICACHE_PORT"]:
+        options["port"] = None
+
+    from hicache.server import run
+
+    try:
+        run(options)
+    except HicacheError as error:
+        typer.echo(f"hicache: {error}", err=True)
+        raise typer.Exit(1) from None
+
+
+def _flag(group: str, name: str, aliases: list[str], field: FieldInfo) -> inspect.Parameter:
+    """Values stay text here; `Config` parses them, as it does for `Engine`."""
+    choices = get_args(field.annotation) if get_origin(field.annotation) is Literal else ()
+    has_default = field.default not in (None, False) and not field.is_required()
+    option = typer.Option(
+        *(f"--{alias.replace('_', '-')}" for alias in aliases),
+        envvar=[f"HICACHE_{alias.upper()}" for alias in aliases],
+        help=" ".join([field.description or "", *([f"One of: {', '.join(choices)}."] if choices else [])]),
+        show_default=str(field.default) if has_default else False,
+        show_envvar=False,
+        rich_help_panel=group.title(),
+    )
+    kind = (bool if field.annotation is bool else str) | None
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[kind, option])
+
+
+def _register_serve() -> None:
+    model = Annotated[str | None, typer.Argument(metavar="MODEL", help="A Hugging Face id or a folder.")]
+    parameters = [inspect.Parameter("model_argument", inspect.Parameter.KEYWORD_ONLY, default=None, annotation=model)]
+    parameters += [_flag(*setting) for setting in settings()]
+    vars(serve)["__signature__"] = inspect.Signature(parameters)
+    serve.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    app.command(epilog="Every flag is also a variable: --storage-size is HICACHE_STORAGE_SIZE.")(serve)
+
+
+_register_serve()

@@ -1,0 +1,1 @@
+"""Requests, the scheduler, the step loop, and text in and out."""

@@ -1,0 +1,106 @@
+"""`AsyncEngine`, for asyncio programs and the server."""
+
+import asyncio
+import contextlib
+import os
+from collections.abc import AsyncGenerator, Sequence
+from typing import Any, Self
+
+from hicache.config import Config
+from hicache.engine.core import Core, Prompt, Request
+from hicache.engine.output import Result
+from hicache.engine.tokenizer import Message
+from hicache.errors import HicacheError
+from hicache.sampler.params import SamplingParams
+
+
+class AsyncReply:
+    """A request that has been accepted. Iterate over its pieces, and cancel it if you stop early."""
+
+    def __init__(self, core: Core, request: Request) -> None:
+        self._step_loop = core.loop
+        self._event_loop = asyncio.get_running_loop()
+        self._queue: asyncio.Queue[Result | HicacheError] = asyncio.Queue()
+        self._finished = False
+        self._sequence = core.submit(request, self._deliver)
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Result:
+        if self._finished:
+            raise StopAsyncIteration
+        piece = await self._queue.get()
+        self._finished = isinstance(piece, HicacheError) or bool(piece.finish_reason)
+        if isinstance(piece, HicacheError):
+            raise piece
+        return piece
+
+    async def whole(self) -> Result:
+        try:
+            return Result.join([piece async for piece in self])
+        finally:
+            self.cancel()
+
+    def cancel(self) -> None:
+        if not self._finished:
+            self._finished = True
+            self._step_loop.cancel(self._sequence)
+
+    def _deliver(self, piece: Result | HicacheError) -> None:
+        with contextlib.suppress(RuntimeError):  # the caller's event loop has closed
+            self._event_loop.call_soon_threadsafe(self._queue.put_nowait, piece)
+
+
+class AsyncEngine:
+    """`Engine` with coroutines. The constructor blocks while the model loads."""
+
+    def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
+        self.core = Core(Config.from_options(model=os.fspath(model), **options))
+
+    async def submit(
+        self, prompt: Prompt, params: SamplingParams | None = None, *, cache_salt: str | None = None
+    ) -> AsyncReply:
+        return AsyncReply(self.core, await asyncio.to_thread(self.core.prepare, prompt, params, cache_salt))
+
+    async def generate(
+        self, prompts: str | Sequence[Prompt], params: SamplingParams | None = None, *, cache_salt: str | None = None
+    ) -> list[Result]:
+        replies: list[AsyncReply] = []
+        try:
+            for prompt in [prompts] if isinstance(prompts, str) else prompts:
+                replies.append(await self.submit(prompt, params, cache_salt=cache_salt))
+            return [await reply.whole() for reply in replies]
+        finally:
+            for reply in replies:
+                reply.cancel()
+
+    async def chat(
+        self, messages: Sequence[Message], params: SamplingParams | None = None, *, cache_salt: str | None = None
+    ) -> Result:
+        return await (await self.submit(messages, params, cache_salt=cache_salt)).whole()
+
+    async def stream(
+        self, prompt: Prompt, params: SamplingParams | None = None, *, cache_salt: str | None = None
+    ) -> AsyncGenerator[Result, None]:
+        reply = await self.submit(prompt, params, cache_salt=cache_salt)
+        try:
+            async for piece in reply:
+                yield piece
+        finally:
+            reply.cancel()
+
+    async def flush_cache(self) -> None:
+        await asyncio.wrap_future(self.core.loop.flush())
+
+    def cache_stats(self) -> dict[str, Any]:
+        return self.core.loop.stats()
+
+    async def close(self) -> None:
+        await asyncio.to_thread(self.core.close)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()

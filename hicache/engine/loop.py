@@ -1,0 +1,143 @@
+"""The engine's thread: plan, execute, commit. Other threads reach it only through a queue."""
+
+import logging
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from functools import partial
+from queue import Empty, SimpleQueue
+from typing import Any
+
+from hicache.engine.plan import Runner
+from hicache.engine.scheduler import Scheduler
+from hicache.engine.sequence import Sequence
+from hicache.errors import EngineError, OverloadedError
+
+logger = logging.getLogger(__name__)
+
+_TRANSFER_POLL_S = 0.05  # transfers wake the loop when they end; this is for those that never do
+
+
+class Mailbox:
+    """Work for the engine's thread."""
+
+    def __init__(self) -> None:
+        self._commands: SimpleQueue[Callable[[], None]] = SimpleQueue()
+
+    def post(self, command: Callable[[], None]) -> None:
+        self._commands.put(command)
+
+    def wake(self) -> None:
+        self.post(lambda: None)
+
+    def run_pending(self, wait_s: float | None) -> None:
+        """Waits that long for a first command; None is for ever."""
+        try:
+            command = self._commands.get(timeout=wait_s)
+        except Empty:
+            return
+        command()
+        for _ in range(self._commands.qsize()):
+            self._commands.get()()
+
+
+class StepLoop:
+    def __init__(self, scheduler: Scheduler, runner: Runner, mailbox: Mailbox, max_open_requests: int) -> None:
+        self._scheduler = scheduler
+        self._runner = runner
+        self._mailbox = mailbox
+        self._max_open_requests = max_open_requests
+        self._lock = threading.Lock()  # nothing is posted once `failure` is set
+        self._flushes: list[Future[None]] = []
+        self._arriving = 0
+        self.failure: EngineError | None = None
+        self._thread = threading.Thread(target=self._run, name="hicache-engine", daemon=True)
+        self._thread.start()
+
+    def submit(self, sequence: Sequence) -> None:
+        with self._lock:
+            self._raise_if_stopped()
+            if self._arriving + len(self._scheduler.waiting) + len(self._scheduler.running) >= self._max_open_requests:
+                raise OverloadedError(f"{self._max_open_requests} requests are already open; try again shortly")
+            self._arriving += 1
+            self._mailbox.post(partial(self._add, sequence))
+
+    def cancel(self, sequence: Sequence) -> None:
+        self._mailbox.post(partial(self._scheduler.remove, sequence))
+
+    def flush(self) -> Future[None]:
+        done: Future[None] = Future()
+        done.set_running_or_notify_cancel()  # a caller that gives up must not cancel it
+        with self._lock:
+            self._raise_if_stopped()
+            self._flushes = [flush for flush in self._flushes if not flush.done()] + [done]
+            self._mailbox.post(lambda: None if self.failure else self._scheduler.cache.flush(done))
+        return done
+
+    def stats(self) -> dict[str, Any]:
+        """Reads counters only, so it needs no turn on the engine's thread."""
+        scheduler = self._scheduler
+        return {
+            "running_requests": len(scheduler.running),
+            "waiting_requests": len(scheduler.waiting),
+            **vars(scheduler.counters),
+            "cached_tokens": scheduler.hits.total,
+            "cached_tokens_by_tier": dict(vars(scheduler.hits)),
+            "tiers": scheduler.cache.stats(),
+        }
+
+    def stop(self) -> None:
+        """Fails open requests, and returns once memory has been written back."""
+        self._refuse_work(EngineError("the engine is closed"))
+        self._mailbox.wake()
+        self._thread.join()
+
+    def _run(self) -> None:
+        try:
+            while not self.failure:
+                self._mailbox.run_pending(wait_s=self._step())
+            for sequence in self._fail_open_requests():
+                self._scheduler.remove(sequence)
+            self._write_back()
+        except Exception as error:
+            logger.exception("The engine failed")
+            self._refuse_work(EngineError(f"the engine failed: {error!r}"))
+            self._fail_open_requests()
+        for flush in self._flushes:
+            if not flush.done():
+                flush.set_exception(self.failure)
+
+    def _step(self) -> float | None:
+        """Returns how long the loop may then sleep."""
+        if step := self._scheduler.plan():
+            self._scheduler.commit(step, self._runner.launch(step.plan)())
+            return 0
+        return _TRANSFER_POLL_S if self._scheduler.cache.busy or self._scheduler.waiting else None
+
+    def _add(self, sequence: Sequence) -> None:
+        self._scheduler.add(sequence)
+        with self._lock:
+            self._arriving -= 1
+
+    def _fail_open_requests(self) -> list[Sequence]:
+        assert self.failure is not None
+        self._mailbox.run_pending(wait_s=0)
+        sequences = [*self._scheduler.waiting, *self._scheduler.running]
+        for sequence in sequences:
+            sequence.listener.on_error(self.failure)
+        return sequences
+
+    def _write_back(self) -> None:
+        cache = self._scheduler.cache
+        cache.flush(Future())
+        while cache.busy:
+            self._mailbox.run_pending(_TRANSFER_POLL_S)
+            cache.poll()
+
+    def _refuse_work(self, failure: EngineError) -> None:
+        with self._lock:
+            self.failure = self.failure or failure
+
+    def _raise_if_stopped(self) -> None:
+        if self.failure:
+            raise EngineError(str(self.failure))

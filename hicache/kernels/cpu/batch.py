@@ -1,0 +1,98 @@
+"""A step's spans, laid out in the fixed arrays that the recorded kernels read."""
+
+from collections.abc import Sequence
+from itertools import accumulate
+
+import numpy as np
+
+from hicache.kernels.cpu.attention import ITEM_WORDS, SEGMENT_BLOCKS, SEGMENT_TOKENS
+from hicache.kernels.interface import Span, StepLimits
+from hicache.layout import BLOCK_TOKENS, PageLayout, ceil_div
+
+TOKEN_AXIS, OUTPUT_AXIS, ITEM_AXIS = range(3)
+
+_ITEM_ROWS = 32  # a longer span is shared out among threads by rows, a shorter one by segments
+_SPLIT_SLOTS = 4096  # room for the partials of spans that are shared out by segments
+
+
+class Batch:
+    def __init__(self, layout: PageLayout, limits: StepLimits) -> None:
+        self._page_size = layout.page_size
+        self._page_elements = layout.page_bytes // layout.dtype.itemsize
+        self._block_offsets = np.arange(0, layout.layer_elements, layout.block_elements)
+        self.max_slots = limits.tokens + _SPLIT_SLOTS
+        table_blocks = ceil_div(limits.context_tokens, layout.page_size) * len(self._block_offsets)
+
+        self.extents = np.zeros(3, np.int64)
+        self.tokens, self.positions, self.row_blocks, self.overflowed = np.zeros((4, limits.tokens), np.int64)
+        self.row_slots = np.zeros(limits.tokens + 1, np.int64)
+        self.output_rows = np.zeros(limits.sequences, np.int64)
+        self.items = np.zeros((self.max_slots, ITEM_WORDS), np.int64)
+        # Where each block starts in the pool. Prefetching reads one segment past the end.
+        self.tables = np.zeros(limits.sequences * table_blocks + SEGMENT_BLOCKS, np.int64)
+
+    def fill(self, spans: Sequence[Span]) -> list[slice]:
+        """Returns the rows of each span."""
+        # In this order, spans that share pages are neighbours.
+        order = sorted(range(len(spans)), key=lambda index: spans[index].pages)
+        ordered = [spans[index] for index in order]
+        ends = accumulate(len(span.tokens) for span in ordered)
+        rows = [slice(end - len(span.tokens), end) for span, end in zip(ordered, ends, strict=True)]
+        table_starts = self._fill_rows(ordered, rows)
+        items = self._plan_attention(ordered, rows, table_starts)
+        self.items[: len(items)] = items
+
+        rows = [span_rows for _, span_rows in sorted(zip(order, rows, strict=True))]
+        outputs = [span_rows.stop - 1 for span, span_rows in zip(spans, rows, strict=True) if span.wants_logits]
+        self.output_rows[: len(outputs)] = outputs
+        self.extents[:] = sum(len(span.tokens) for span in spans), len(outputs), len(items)
+        self.overflowed[:] = 0
+        return rows
+
+    def _fill_rows(self, spans: list[Span], rows: list[slice]) -> list[int]:
+        """Returns where each span's block table starts."""
+        table_starts = [0]
+        for span, span_rows in zip(spans, rows, strict=True):
+            pages = np.array(span.pages[: ceil_div(span.end, self._page_size)])
+            table = (pages[:, None] * self._page_elements + self._block_offsets).ravel()
+            self.tables[table_starts[-1] : table_starts[-1] + len(table)] = table
+            table_starts.append(table_starts[-1] + len(table))
+            positions = np.arange(span.start, span.end)
+            self.tokens[span_rows] = span.tokens
+            self.positions[span_rows] = positions
+            self.row_blocks[span_rows] = table[positions // BLOCK_TOKENS]
+        return table_starts[:-1]
+
+    def _plan_attention(self, spans: list[Span], rows: list[slice], table_starts: list[int]) -> list[list[int]]:
+        """Cut attention into work items, and give each row its slots for partial results."""
+        items: list[list[int]] = []
+        slot_counts: list[int] = []
+        spare_slots = _SPLIT_SLOTS
+        shareable: list[list[int]] = []  # the previous span's items, by segment, where it had computed all of it
+        previous_table = 0
+        for span, span_rows, table in zip(spans, rows, table_starts, strict=True):
+            height, segments = len(span.tokens), ceil_div(span.end, SEGMENT_TOKENS)
+            if height <= _ITEM_ROWS and height * segments <= spare_slots:
+                spare_slots -= height * segments
+                slot_counts += [position // SEGMENT_TOKENS + 1 for position in range(span.start, span.end)]
+                computed = span.start // SEGMENT_TOKENS
+                shared = shareable[: self._common_segments(previous_table, table, min(len(shareable), computed))]
+                for item in shared:
+                    item[1] += height  # one more span's rows read the same keys and values
+                own = [[span_rows.start, height, table, index, index + 1] for index in range(len(shared), segments)]
+                items += own
+                shareable, previous_table = (shared + own)[:computed], table
+            else:
+                slot_counts += [1] * height
+                for first in range(0, height, _ITEM_ROWS):
+                    end = min(first + _ITEM_ROWS, height)
+                    end_segment = ceil_div(span.start + end, SEGMENT_TOKENS)
+                    items.append([span_rows.start + first, end - first, table, 0, end_segment])
+                shareable = []
+        self.row_slots[1 : len(slot_counts) + 1] = np.cumsum(slot_counts)
+        return items
+
+    def _common_segments(self, left_table: int, right_table: int, limit: int) -> int:
+        left, right = (self.tables[start : start + limit * SEGMENT_BLOCKS] for start in (left_table, right_table))
+        differences = np.flatnonzero(left != right)
+        return int(differences[0]) // SEGMENT_BLOCKS if len(differences) else limit

@@ -1,0 +1,177 @@
+"""Kernel calls, recorded once and replayed from compiled code by a team of threads.
+
+A step enters compiled code once and leaves the GIL free throughout. Each call is cut into
+tasks that threads claim, so a thread that the system pauses holds up only the tasks it has.
+"""
+
+import functools
+import hashlib
+import platform
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numba
+import numpy as np
+import torch
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic
+
+from hicache import progress
+from hicache.kernels.cpu.pointers import BFLOAT16, FLOAT16, INT32, Lowering, Pointer, call_external, subroutine
+from hicache.system import user_cache_dir
+
+Kernel = Callable[..., None]  # kernel(first_task, end_task, extent, *arguments)
+
+_ELEMENTS = {
+    torch.float32: types.float32,
+    torch.float16: FLOAT16,
+    torch.bfloat16: BFLOAT16,
+    torch.int64: types.int64,
+}
+
+# A recorded call is a row of 64-bit words.
+_ADDRESS, _AXIS, _GROUP, _PARTS, _ARGUMENTS = range(5)
+_MAX_ARGUMENTS = 20
+_CALL_WORDS = _ARGUMENTS + _MAX_ARGUMENTS
+
+# A call's two counters lie on cache lines of their own.
+_CLAIMED, _FINISHED, _COUNTER_WORDS = 0, 8, 16
+_SPINS_BEFORE_YIELD = 256
+
+
+@dataclass(frozen=True)
+class Grid:
+    """A call's tasks: `parts` for every `group` things along one of the step's axes."""
+
+    axis: int
+    group: int = 1
+    parts: int = 1
+
+
+class Fixed(int):
+    """An argument that is compiled into the kernel. Known strides free registers and unroll loops."""
+
+
+class Program:
+    def __init__(self, helpers: ThreadPoolExecutor, threads: int) -> None:
+        self._helpers = helpers
+        self._threads = threads
+        self._calls = np.empty((0, _CALL_WORDS), np.int64)
+        self._tensors: list[torch.Tensor] = []  # keeps the recorded addresses alive
+        words = types.CPointer(types.int64)
+        self._replay = _compile(_replay, (words, types.int64, words, words, types.int64)).ctypes
+
+    def record(self, kernel: Kernel, grid: Grid, *values: torch.Tensor | np.ndarray | int) -> None:
+        arguments = [torch.from_numpy(value) if isinstance(value, np.ndarray) else value for value in values]
+        kinds = [_numba_type(argument) for argument in arguments]
+        words = [a if isinstance(a, int) else a.data_ptr() for a in arguments]
+        call = np.zeros(_CALL_WORDS, np.int64)
+        call[:_ARGUMENTS] = _compile(kernel, (*[types.int64] * 3, *kinds)).address, grid.axis, grid.group, grid.parts
+        call[_ARGUMENTS : _ARGUMENTS + len(words)] = words
+        self._calls = np.vstack([self._calls, call])
+        self._tensors += [a for a in arguments if not isinstance(a, int)]
+
+    def run(self, extents: list[int]) -> None:
+        """Replay every call, given the step's size along each axis."""
+        # Each step has its own counters, so a helper that wakes late finds nothing to claim.
+        counters = np.zeros(len(self._calls) * _COUNTER_WORDS, np.int64)
+        calls, sizes, progress_words = map(np.ctypeslib.as_ctypes, (self._calls.ravel(), np.array(extents), counters))
+        replay = functools.partial(self._replay, calls, len(self._calls), sizes, progress_words, self._threads)
+        for _ in range(self._threads - 1):
+            self._helpers.submit(replay)
+        replay()
+
+
+def _numba_type(argument: torch.Tensor | int) -> Any:
+    if isinstance(argument, torch.Tensor):
+        return types.CPointer(_ELEMENTS[argument.dtype])
+    return types.literal(int(argument)) if isinstance(argument, Fixed) else types.int64
+
+
+@functools.cache
+def _compile(function: Kernel, parameters: tuple[Any, ...]) -> Any:
+    previous, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(_cache_dir())
+    try:
+        with progress.if_slow(f"Compiling the {function.__name__.strip('_')} kernel (first start only)"):
+            return numba.cfunc(types.void(*parameters), cache=True, error_model="numpy")(function)
+    finally:
+        numba.config.CACHE_DIR = previous
+
+
+@functools.cache
+def _cache_dir() -> Path:
+    # Numba notices a change to a kernel's own file, but not to the helpers that it calls.
+    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    return user_cache_dir() / "kernels" / hashlib.sha256(sources).hexdigest()[:16]
+
+
+def _replay(calls: Pointer, call_count: int, extents: Pointer, counters: Pointer, threads: int) -> None:
+    for index in range(call_count):
+        call = calls + index * _CALL_WORDS
+        extent = extents[call[_AXIS]]
+        tasks = -(-extent // call[_GROUP]) * call[_PARTS]
+        claimed = counters + (index * _COUNTER_WORDS + _CLAIMED)
+        finished = counters + (index * _COUNTER_WORDS + _FINISHED)
+        while _atomic_read(claimed) < tasks:
+            # Long runs first, for the prefetcher; short ones last, so that threads end together.
+            share = max(1, (tasks - _atomic_read(claimed)) // (2 * threads))
+            first = _atomic_add(claimed, share)
+            end = min(first + share, tasks)
+            if first < end:
+                _invoke(call, first, end, extent)
+                _atomic_add(finished, end - first)
+        _wait_for(finished, tasks)
+
+
+@subroutine
+def _wait_for(counter: Pointer, target: int) -> None:
+    spins = 0
+    while _atomic_read(counter) < target:
+        spins += 1
+        if spins < _SPINS_BEFORE_YIELD:
+            _pause()
+        else:
+            _yield_core()
+
+
+@intrinsic
+def _invoke(_: Any, call: Any, first: Any, end: Any, extent: Any) -> Lowering:
+    """Call a recorded kernel. The C calling convention lets it ignore the spare arguments."""
+
+    def emit(_context: Any, builder: ir.IRBuilder, _signature: Any, values: Any) -> None:
+        words = [builder.load(builder.gep(values[0], [INT32(index)])) for index in range(_CALL_WORDS)]
+        arguments = [*values[1:], *words[_ARGUMENTS:]]
+        kind = ir.FunctionType(ir.VoidType(), [argument.type for argument in arguments])
+        builder.call(builder.inttoptr(words[_ADDRESS], kind.as_pointer()), arguments)
+
+    return types.void(call, types.int64, types.int64, types.int64), emit
+
+
+@intrinsic
+def _atomic_read(_: Any, counter: Any) -> Lowering:
+    return types.int64(counter), lambda _c, builder, _s, values: builder.load_atomic(values[0], "acquire", 8)
+
+
+@intrinsic
+def _atomic_add(_: Any, counter: Any, amount: Any) -> Lowering:
+    """Returns the value before the addition."""
+    signature = types.int64(counter, types.int64)
+    return signature, lambda _c, builder, _s, values: builder.atomic_rmw("add", *values, "acq_rel")
+
+
+@intrinsic
+def _pause(_: Any) -> Lowering:
+    def emit(_context: Any, builder: ir.IRBuilder, _signature: Any, _values: Any) -> None:
+        if platform.machine() == "x86_64":
+            call_external(builder, "llvm.x86.sse2.pause", ir.VoidType())
+
+    return types.void(), emit
+
+
+@intrinsic
+def _yield_core(_: Any) -> Lowering:
+    return types.int32(), lambda _c, builder, _s, _v: call_external(builder, "sched_yield", INT32)

@@ -1,0 +1,1 @@
+"""Sampling settings, and choosing a token from logits."""

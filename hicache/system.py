@@ -1,0 +1,49 @@
+"""What this process may use of the machine: cores, memory and a cache folder."""
+
+import contextlib
+import math
+import mmap
+import os
+from pathlib import Path
+
+import psutil
+
+CGROUP_ROOT = Path("/sys/fs/cgroup")
+
+
+def user_cache_dir() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "hicache"
+
+
+def allowed_cores(cgroup: Path = CGROUP_ROOT) -> int:
+    """Physical cores, narrowed by the process's affinity and its container's quota."""
+    cores = psutil.cpu_count(logical=False) or 1
+    if hasattr(os, "sched_getaffinity"):
+        cores = min(cores, len(os.sched_getaffinity(0)))
+    match _numbers(cgroup, "cpu.max") or _numbers(cgroup, "cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"):
+        case [quota_us, period_us]:
+            return min(cores, math.ceil(quota_us / period_us))
+    return cores
+
+
+def available_memory_bytes(cgroup: Path = CGROUP_ROOT) -> int:
+    """RAM that the process can still take, within its container's limit."""
+    available = psutil.virtual_memory().available
+    for limit in _numbers(cgroup, "memory.max", "memory/memory.limit_in_bytes"):
+        # The cgroup's own usage figure counts the page cache, which the kernel gives back.
+        available = min(available, limit - psutil.Process().memory_info().rss)
+    return max(available, 0)
+
+
+def reserve_memory(size_bytes: int) -> mmap.mmap:
+    """Zeroed, page-aligned memory that becomes resident only as it is touched."""
+    memory = mmap.mmap(-1, size_bytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    with contextlib.suppress(AttributeError, OSError):  # huge pages are Linux's, and optional there
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return memory
+
+
+def _numbers(cgroup: Path, *names: str) -> list[int]:
+    """The limits in those cgroup files that exist; "max" and -1 mean none."""
+    paths = [cgroup / name for name in names]
+    return [int(word) for path in paths if path.exists() for word in path.read_text().split() if word.isdigit()]

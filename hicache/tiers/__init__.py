@@ -1,0 +1,1 @@
+"""Page pools, stores, the transfers between them, and the cache that joins them."""

@@ -1,0 +1,76 @@
+"""The bytes behind a pool, and copies between them."""
+
+from collections.abc import Sequence
+from concurrent.futures import Executor, Future
+from typing import Protocol
+
+import numpy as np
+import torch
+
+from hicache.layout import PageLayout
+from hicache.system import reserve_memory
+
+
+class PageMemory(Protocol):
+    """Pages go in and out as rows of [pages, page_bytes], in the layout of `hicache.layout`."""
+
+    layout: PageLayout
+    capacity: int
+
+    def read(self, pages: Sequence[int], out: np.ndarray) -> None: ...
+
+    def write(self, pages: Sequence[int], data: np.ndarray) -> None: ...
+
+
+class DeviceMemory(PageMemory, Protocol):
+    """Copies return at once; a future says when the pages may be reused."""
+
+    def copy(self, source: int, target: int) -> None:
+        """Within the device, ahead of the next step."""
+
+    def load(self, host: "RamPages", host_pages: list[int], pages: list[int]) -> Future[None]: ...
+
+    def offload(self, pages: list[int], host: "RamPages", host_pages: list[int]) -> Future[None]: ...
+
+
+class RamPages:
+    def __init__(self, layout: PageLayout, capacity: int) -> None:
+        self.layout = layout
+        self.capacity = capacity
+        # A spare page at the end lets vector loads run past the last value.
+        self.rows = aligned_rows(capacity + 1, layout.page_bytes)[:capacity]
+        self.tensor = torch.from_numpy(self.rows)
+
+    def read(self, pages: Sequence[int], out: np.ndarray) -> None:
+        for row, page in zip(out, pages, strict=True):
+            row[:] = self.rows[page]
+
+    def write(self, pages: Sequence[int], data: np.ndarray) -> None:
+        self.rows[list(pages)] = data
+
+
+class CpuDevicePages(RamPages):
+    """On a CPU the device pool is RAM too, and a thread stands in for the copy engine."""
+
+    def __init__(self, layout: PageLayout, capacity: int, copier: Executor) -> None:
+        super().__init__(layout, capacity)
+        self._copier = copier
+
+    def copy(self, source: int, target: int) -> None:
+        _copy(self, [source], self, [target])
+
+    def load(self, host: RamPages, host_pages: list[int], pages: list[int]) -> Future[None]:
+        return self._copier.submit(_copy, host, host_pages, self, pages)
+
+    def offload(self, pages: list[int], host: RamPages, host_pages: list[int]) -> Future[None]:
+        return self._copier.submit(_copy, self, pages, host, host_pages)
+
+
+def aligned_rows(count: int, row_bytes: int) -> np.ndarray:
+    """[count, row_bytes] of memory that suits direct I/O."""
+    return np.frombuffer(reserve_memory(count * row_bytes), np.uint8).reshape(count, row_bytes)
+
+
+def _copy(source: RamPages, source_pages: list[int], target: RamPages, target_pages: list[int]) -> None:
+    for source_page, target_page in zip(source_pages, target_pages, strict=True):
+        target.rows[target_page] = source.rows[source_page]

@@ -1,0 +1,1 @@
+"""Places that keep pages across restarts."""
