@@ -72,7 +72,7 @@ class CacheConfig(_Group):
 class SchedulerConfig(_Group):
     max_num_seqs: PositiveInt = _setting(64, "The most requests that run at once.")
     max_num_batched_tokens: PositiveInt = _setting(512, "The most tokens in one step.")
-    max_queued_requests: PositiveInt = _setting(4096, "Beyond this many open requests, new ones are refused.")
+    max_queued_requests: PositiveInt = _setting(4096, "With this many requests open, the server answers 429.")
 
 
 class ServerConfig(_Group):

@@ -65,8 +65,15 @@ class _StreamOptions(_Schema):
 class _TextPart(_Schema):
     without_effect = {"cache_control"}
 
-    type: Literal["text"]
+    type: str
     text: str
+
+    @field_validator("type")
+    @classmethod
+    def _only_text(cls, kind: str) -> str:
+        if kind != "text":
+            raise ValueError(f"{kind[:40]!r} content is not supported, only 'text'")
+        return kind
 
 
 class _Message(_Schema):

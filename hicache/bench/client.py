@@ -4,6 +4,7 @@ import json
 import time
 import urllib.request
 from dataclasses import dataclass
+from typing import Any
 
 Messages = list[dict[str, str]]
 
@@ -42,7 +43,8 @@ class Client:
         request = urllib.request.Request(
             f"{self.url}/v1/chat/completions", json.dumps(body).encode(), {"Content-Type": "application/json"}
         )
-        text, first_token_s, usage = "", 0.0, {}
+        text, first_token_s = "", 0.0
+        usage: dict[str, Any] = {}
         start_s = time.perf_counter()
         with urllib.request.urlopen(request, timeout=self.timeout_s) as response:
             for chunk in (json.loads(line[5:]) for line in response if line.startswith(b"data: {")):

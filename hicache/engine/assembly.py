@@ -60,7 +60,7 @@ def assemble(config: Config, model: ModelInfo, cleanup: ExitStack) -> Assembly:
 
     host = RamPages(layout, host_pages) if host_pages else None
     cache = _join_tiers(config.cache, device, host, storage, mailbox.wake)
-    loop = StepLoop(Scheduler(cache, limits), runner, mailbox, config.scheduler.max_queued_requests)
+    loop = StepLoop(Scheduler(cache, limits), runner, mailbox)
     cleanup.callback(loop.stop)
     return Assembly(loop, identity, context_tokens)
 

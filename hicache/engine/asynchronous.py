@@ -10,7 +10,7 @@ from hicache.config import Config
 from hicache.engine.core import Core, Prompt, Request
 from hicache.engine.output import Result
 from hicache.engine.tokenizer import Message
-from hicache.errors import HicacheError
+from hicache.errors import HicacheError, OverloadedError
 from hicache.sampler.params import SamplingParams
 
 
@@ -61,15 +61,18 @@ class AsyncEngine:
     async def submit(
         self, prompt: Prompt, params: SamplingParams | None = None, *, cache_salt: str | None = None
     ) -> AsyncReply:
-        return AsyncReply(self.core, await asyncio.to_thread(self.core.prepare, prompt, params, cache_salt))
+        """Raises OverloadedError if `max_queued_requests` are open."""
+        request = await asyncio.to_thread(self.core.prepare, prompt, params, cache_salt)
+        if (open_requests := self.core.loop.open_requests) >= self.core.config.scheduler.max_queued_requests:
+            raise OverloadedError(f"{open_requests} requests are already open; try again shortly")
+        return AsyncReply(self.core, request)
 
     async def generate(
         self, prompts: str | Sequence[Prompt], params: SamplingParams | None = None, *, cache_salt: str | None = None
     ) -> list[Result]:
-        replies: list[AsyncReply] = []
+        requests = await asyncio.to_thread(self.core.prepare_all, prompts, params, cache_salt)
+        replies = [AsyncReply(self.core, request) for request in requests]
         try:
-            for prompt in [prompts] if isinstance(prompts, str) else prompts:
-                replies.append(await self.submit(prompt, params, cache_salt=cache_salt))
             return [await reply.whole() for reply in replies]
         finally:
             for reply in replies:

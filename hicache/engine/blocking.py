@@ -1,7 +1,6 @@
 """`Engine`, for ordinary Python programs."""
 
 import os
-from collections import deque
 from collections.abc import Generator, Sequence
 from queue import SimpleQueue
 from typing import Any, Self
@@ -24,17 +23,9 @@ class Engine:
         self, prompts: str | Sequence[Prompt], params: SamplingParams | None = None, *, cache_salt: str | None = None
     ) -> list[Result]:
         """Run the prompts together. Each is text, token ids or a conversation."""
-        prompts = [prompts] if isinstance(prompts, str) else prompts
-        requests = [self._core.prepare(prompt, params, cache_salt) for prompt in prompts]
-        results: list[Result] = []
-        window = self._core.config.scheduler.max_queued_requests // 2
-        replies: deque[_Reply] = deque()
+        replies = [_Reply(self._core, request) for request in self._core.prepare_all(prompts, params, cache_salt)]
         try:
-            for request in requests:
-                replies.append(_Reply(self._core, request))
-                if len(replies) > window:  # a large job must not overflow the queue
-                    results.append(Result.join(list(replies.popleft().pieces())))
-            return results + [Result.join(list(reply.pieces())) for reply in replies]
+            return [Result.join(list(reply.pieces())) for reply in replies]
         finally:
             for reply in replies:
                 reply.cancel()

@@ -62,6 +62,11 @@ class Core:
         namespace = Namespace.derive(self._identity, salt=cache_salt or "")
         return Request(tokens, params or SamplingParams(), namespace, continues_text=not messages)
 
+    def prepare_all(
+        self, prompts: str | SequenceOf[Prompt], params: SamplingParams | None, cache_salt: str | None
+    ) -> list[Request]:
+        return [self.prepare(prompt, params, cache_salt) for prompt in ([prompts] if isinstance(prompts, str) else prompts)]
+
     def submit(self, request: Request, sink: Sink) -> Sequence:
         """`sink` gets each piece of the reply, or an error, on the engine's thread."""
         detokenizer = Detokenizer(self.tokenizer, request.tokens if request.continues_text else [])

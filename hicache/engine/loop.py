@@ -11,7 +11,7 @@ from typing import Any
 from hicache.engine.plan import Runner
 from hicache.engine.scheduler import Scheduler
 from hicache.engine.sequence import Sequence
-from hicache.errors import EngineError, OverloadedError
+from hicache.errors import EngineError
 
 logger = logging.getLogger(__name__)
 
@@ -42,11 +42,10 @@ class Mailbox:
 
 
 class StepLoop:
-    def __init__(self, scheduler: Scheduler, runner: Runner, mailbox: Mailbox, max_open_requests: int) -> None:
+    def __init__(self, scheduler: Scheduler, runner: Runner, mailbox: Mailbox) -> None:
         self._scheduler = scheduler
         self._runner = runner
         self._mailbox = mailbox
-        self._max_open_requests = max_open_requests
         self._lock = threading.Lock()  # nothing is posted once `failure` is set
         self._flushes: list[Future[None]] = []
         self._arriving = 0
@@ -54,11 +53,13 @@ class StepLoop:
         self._thread = threading.Thread(target=self._run, name="hicache-engine", daemon=True)
         self._thread.start()
 
+    @property
+    def open_requests(self) -> int:
+        return self._arriving + len(self._scheduler.waiting) + len(self._scheduler.running)
+
     def submit(self, sequence: Sequence) -> None:
         with self._lock:
             self._raise_if_stopped()
-            if self._arriving + len(self._scheduler.waiting) + len(self._scheduler.running) >= self._max_open_requests:
-                raise OverloadedError(f"{self._max_open_requests} requests are already open; try again shortly")
             self._arriving += 1
             self._mailbox.post(partial(self._add, sequence))
 

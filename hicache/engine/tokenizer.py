@@ -1,5 +1,6 @@
 """Text to tokens and back, and chat templates."""
 
+import contextlib
 import functools
 import re
 import secrets
@@ -37,6 +38,8 @@ class Tokenizer:
         self._chat_template = _read_template(chat_template) if chat_template else self._wrapper.chat_template
         self._longest_token_chars = max(map(len, self._backend.get_vocab()))
         self.eos_token: int | None = self._wrapper.eos_token_id
+        with contextlib.suppress(RequestError):  # compile the template now, not in the first request
+            self._render([{"role": "user", "content": ""}])
 
     def encode(self, text: str, max_tokens: int) -> list[int]:
         self._check(text, max_tokens)

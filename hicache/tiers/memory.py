@@ -1,5 +1,6 @@
 """The bytes behind a pool, and copies between them."""
 
+import mmap
 from collections.abc import Sequence
 from concurrent.futures import Executor, Future
 from typing import Protocol
@@ -9,6 +10,8 @@ import torch
 
 from hicache.layout import PageLayout
 from hicache.system import reserve_memory
+
+_PREFAULT_BYTES = 128 << 20
 
 
 class PageMemory(Protocol):
@@ -55,6 +58,8 @@ class CpuDevicePages(RamPages):
     def __init__(self, layout: PageLayout, capacity: int, copier: Executor) -> None:
         super().__init__(layout, capacity)
         self._copier = copier
+        # In a virtual machine, touching new memory can take longer than reading it from disk.
+        self.rows.reshape(-1)[: _PREFAULT_BYTES : mmap.PAGESIZE] = 0
 
     def copy(self, source: int, target: int) -> None:
         _copy(self, [source], self, [target])

@@ -53,6 +53,7 @@ class CpuBackend:
             finite = [not batch.overflowed[span_rows].any() for span_rows in rows]
             return StepOutput(logits[: extents[result.axis]], finite)
 
+        step([Span([0], 0, [0], wants_logits=True)])  # starts the threads and touches the buffers
         return step
 
     def close(self) -> None:

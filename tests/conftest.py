@@ -1,0 +1,35 @@
+import contextlib
+import time
+
+import pytest
+
+from hicache import Engine
+from tests.checkpoints import save_checkpoint
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    return save_checkpoint(tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture
+def start(tiny_model, tmp_path):
+    """Starts engines that share one fresh store, and closes them after the test."""
+    with contextlib.ExitStack() as engines:
+
+        def start(model=tiny_model, **options):
+            defaults = {"device": "cpu", "storage_dir": tmp_path / "store", "device_cache_size": "16MB"}
+            return engines.enter_context(Engine(model, **defaults | options))
+
+        yield start
+
+
+@pytest.fixture(scope="session")
+def eventually():
+    def eventually(condition):
+        deadline_s = time.monotonic() + 30
+        while not condition():
+            assert time.monotonic() < deadline_s, "the condition never came true"
+            time.sleep(0.01)
+
+    return eventually

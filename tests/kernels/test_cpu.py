@@ -1,0 +1,125 @@
+import random
+
+import pytest
+import torch
+
+from hicache.kernels.cpu.backend import CpuBackend
+from hicache.kernels.interface import Attention, Linear, Norm, Rope
+from hicache.kernels.reference import ReferenceBackend
+from tests.kernels.harness import TOKENS, bind, random_tensor, sequence, single_rows, span
+
+WIDTH = 83  # fits no vector
+
+
+def assert_like_reference(build, rows=(1, 2, 3, 5, 11, 12, 31, 300), **options):
+    step, _ = bind(CpuBackend(threads=3), WIDTH, build, **options)
+    reference, _ = bind(ReferenceBackend(), WIDTH, build, **options)
+    expected = reference(single_rows(max(rows))).logits
+    largest = step(single_rows(max(rows))).logits.clone()
+    torch.testing.assert_close(largest, expected, atol=1e-4, rtol=1e-4)
+    for count in rows:
+        assert torch.equal(step(single_rows(count)).logits, largest[:count]), "a row depends on its batch"
+
+
+def projection(outputs, seed, dtype=torch.bfloat16, scale=0.2):
+    return Linear(scale * random_tensor(outputs, WIDTH, seed=seed, dtype=dtype), random_tensor(outputs, seed=seed))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+def test_embedding_and_matmul(dtype):
+    def build(backend):
+        matrix = backend.pack(projection(101, 2, dtype))
+        return lambda ops, x: ops.linear(x, matrix)
+
+    assert_like_reference(build, table=random_tensor(TOKENS, WIDTH, seed=3, dtype=dtype))
+
+
+def test_matmul_onto_residual():
+    def build(backend):
+        first, second = backend.pack(projection(50, 2)), backend.pack(projection(50, 3))
+        return lambda ops, x: ops.add_linear(ops.linear(x, first), x, second)
+
+    assert_like_reference(build)
+
+
+@pytest.mark.parametrize("gate_scale", [0.25, 32])
+def test_gated_activation(gate_scale):
+    def build(backend):
+        matrix = backend.pack_gated(projection(75, 2, scale=gate_scale), projection(75, 3, scale=2**-7))
+        return lambda ops, x: ops.gated_linear(x, matrix)
+
+    assert_like_reference(build)
+
+
+def test_rms_norm():
+    norm = Norm(random_tensor(WIDTH, seed=2), 0.25)
+    assert_like_reference(lambda backend: lambda ops, x: ops.rms_norm(x, norm))
+
+
+def bind_attention(backend, heads=6, kv_heads=2, head_dim=64, page_size=16, qk_norm=False, table=None):
+    rope = Rope(tuple(1000 ** (-2 * k / head_dim) for k in range(head_dim // 2)), magnitude=1.1)
+    norms = [Norm(random_tensor(head_dim, seed=seed), 1e-3) for seed in (4, 5) if qk_norm]
+    attention = Attention(1, heads, rope, *norms)
+    width = (heads + 2 * kv_heads) * head_dim
+    return bind(backend, width, lambda _: lambda ops, x: ops.attend(x, attention), kv_heads, head_dim, page_size, table)
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [{}, {"page_size": 48, "qk_norm": True}, {"heads": 3, "kv_heads": 3, "head_dim": 20, "qk_norm": True}],
+    ids=str,
+)
+def test_attention_and_rope(shape):
+    step, pages = bind_attention(CpuBackend(threads=3), **shape)
+    reference, reference_pages = bind_attention(ReferenceBackend(), **shape)
+    long, short = sequence(700, 0), sequence(300, 1)
+    for long_part, short_part in [
+        ((0, 250), (0, 1)),
+        ((250, 262), (1, 255)),
+        ((262, 513), (255, 256)),
+        ((513, 699), (256, 257)),
+        ((699, 700), (257, 300)),
+    ]:
+        spans = [span(*long, *long_part), span(*short, *short_part)]
+        torch.testing.assert_close(step(spans).logits, reference(spans).logits, atol=2e-3, rtol=0)
+    written, expected = pages.view(torch.float16), reference_pages.view(torch.float16)
+    torch.testing.assert_close(written, expected, atol=1e-5, rtol=1e-3, equal_nan=True)
+
+
+def test_attention_is_the_same_in_any_chunk_or_thread():
+    tokens, pages = sequence(800, 0)
+    one_by_one, _ = bind_attention(CpuBackend(threads=1))
+    expected = [one_by_one([span(tokens, pages, end - 1, end)]).logits.clone() for end in range(1, 801)]
+    for seed in range(8):
+        step, _ = bind_attention(CpuBackend(threads=1 + seed % 4))
+        generator, start = random.Random(seed), 0
+        while start < len(tokens):
+            end = min(start + generator.choice([1, 5, 17, 32, 33, 100, 300]), len(tokens))
+            assert torch.equal(step([span(tokens, pages, start, end)]).logits, expected[end - 1])
+            start = end
+
+
+def test_sequences_that_share_pages_get_what_they_would_alone():
+    step, _ = bind_attention(CpuBackend(threads=2))
+    tokens, pages = sequence(800, 0)
+    for start in range(0, 800, 200):
+        step([span(tokens, pages, start, start + 200)])
+    spans = []
+    for index, (shared_pages, rows) in enumerate([(49, 1), (16, 1), (40, 9), (33, 40), (33, 1), (48, 3), (3, 1)]):
+        start, own_pages = 16 * shared_pages, list(range(190 - 5 * index, 195 - 5 * index))
+        spans.append(
+            span(tokens[:start] + sequence(rows, index)[0], pages[:shared_pages] + own_pages, start, start + rows)
+        )
+    alone = torch.cat([step([one]).logits.clone() for one in spans])
+    assert alone.isfinite().all()
+    assert torch.equal(step(spans).logits, alone)
+
+
+@pytest.mark.parametrize("column", [6 * 64, 8 * 64], ids=["key", "value"])
+def test_overflow_is_reported_for_its_own_span_only(column):
+    table = random_tensor(TOKENS, 640, seed=1)
+    table[7, column] = 1e6
+    step, _ = bind_attention(CpuBackend(threads=2), table=table)
+    output = step([span([1, 2], [5], 0, 2), span([7, 2], [3], 0, 2)])
+    assert output.finite == [True, False]
+    assert output.logits[0].isfinite().all()

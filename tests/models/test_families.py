@@ -1,0 +1,38 @@
+import pytest
+import torch
+
+from hicache import ConfigError, SamplingParams
+from tests.checkpoints import assert_matches_transformers, random_tokens, save_checkpoint
+
+PARAMS = SamplingParams(max_tokens=16, temperature=0, logprobs=5, ignore_eos=True)
+SCALED = {"rope_theta": 10000.0, "factor": 8.0, "original_max_position_embeddings": 256}
+CHECKPOINTS = {
+    "llama": {},
+    "tied, sharded, float16": {"tie_word_embeddings": True, "max_shard_size": "100KB", "dtype": torch.float16},
+    "biases": {"attention_bias": True, "mlp_bias": True},
+    "linear": {"rope_parameters": {"rope_type": "linear", "rope_theta": 10000.0, "factor": 4.0}},
+    "llama3": {"rope_parameters": {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0, **SCALED}},
+    "qwen3": {"model_type": "qwen3"},
+    "qwen3 with yarn": {"model_type": "qwen3", "rope_parameters": {"rope_type": "yarn", **SCALED}},
+}
+
+
+@pytest.mark.parametrize("name", CHECKPOINTS)
+def test_a_tiny_checkpoint_matches_transformers(start, tmp_path, name):
+    folder = save_checkpoint(tmp_path / "model", **CHECKPOINTS[name])
+    prompts = [random_tokens(length, seed=length) for length in (1, 700)]
+    for prompt, result in zip(prompts, start(folder).generate(prompts, PARAMS), strict=True):
+        assert_matches_transformers(folder, prompt, result, tolerance=0.03)
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"model_type": "gemma"}, "'gemma' is not supported; these are: llama"),
+        ({"rope_parameters": {"rope_type": "dynamic", "rope_theta": 10000.0, "factor": 2.0}}, "'dynamic'"),
+        ({"hidden_act": "gelu"}, "'gelu'"),
+    ],
+)
+def test_what_we_lack_is_refused_by_name(start, tmp_path, settings, cause):
+    with pytest.raises(ConfigError, match=cause):
+        start(save_checkpoint(tmp_path / "model", **settings))

@@ -1,0 +1,236 @@
+"""The real tree, scheduler and transfers under a seeded, hostile world, with a hash for a model.
+
+A token's "KV" is a hash of the sequence up to it, so every step can check every page it reads.
+Run it for longer with: python -m tests.simulator STEPS
+"""
+
+import logging
+import random
+import sys
+from collections import Counter
+from concurrent.futures import Executor, Future
+from functools import partial
+from itertools import accumulate
+
+import numpy as np
+import torch
+
+from hicache.engine.plan import Outcome
+from hicache.engine.scheduler import Scheduler
+from hicache.engine.sequence import Sampling, Sequence
+from hicache.kernels.interface import StepLimits
+from hicache.layout import PageLayout
+from hicache.radix.eviction import POLICIES
+from hicache.radix.keys import Namespace
+from hicache.sampler.draw import Sample
+from hicache.tiers.cache import TieredCache
+from hicache.tiers.memory import CpuDevicePages, RamPages
+from hicache.tiers.placement import Placement
+from hicache.tiers.storage import StorageTier
+from hicache.tiers.stores.protocol import Usage
+from hicache.tiers.tier import MemoryTier
+
+PAGE_SIZE = 4
+LAYOUT = PageLayout(1, 1, 16, PAGE_SIZE, torch.float16)
+NAMESPACES = [Namespace.derive("model", salt=salt) for salt in "ab"]
+
+
+def mix(state, token):
+    return hash((state, token))
+
+
+def states_of(namespace, tokens):
+    return list(accumulate(tokens, mix, initial=NAMESPACES.index(namespace)))[1:]
+
+
+def next_token(state):
+    return state % 3
+
+
+class LateExecutor(Executor):
+    """Runs jobs only when told to, and in any order unless it must keep theirs."""
+
+    def __init__(self, generator, in_order):
+        self.jobs = []
+        self._generator, self._in_order = generator, in_order
+
+    def submit(self, function, /, *arguments):
+        self.jobs.append((Future(), partial(function, *arguments)))
+        return self.jobs[-1][0]
+
+    def run(self, chance):
+        while self.jobs and self._generator.random() < chance:
+            future, job = self.jobs.pop(0 if self._in_order else self._generator.randrange(len(self.jobs)))
+            if future.set_running_or_notify_cancel():
+                future.set_result(job())
+
+
+class FaultyStore:
+    """Loses, damages and swaps pages, and raises."""
+
+    def __init__(self, generator, fault_chance):
+        self._pages = {}
+        self._generator, self._fault_chance = generator, fault_chance
+
+    def count_present(self, keys):
+        return next((place for place, key in enumerate(keys) if key not in self._pages), len(keys))
+
+    def read(self, keys, out):
+        self._maybe_raise()
+        found = []
+        for row, key in zip(out, keys[: self.count_present(keys)], strict=False):
+            _, row[:], checksums = self._pages[self._generator.choice(list(self._pages)) if self._faults() else key]
+            row[0] ^= self._faults()
+            found.append(None if self._faults() else checksums)
+        return found
+
+    def write(self, run, data, checksums):
+        self._maybe_raise()
+        if self._pages and (self._faults() or len(self._pages) > 300):
+            self.delete(self._generator.choice(list(self._pages)))
+        if run.depth and run.parent not in self._pages:
+            return 0
+        for key, parent, row, sums in zip(run.keys, [run.parent, *run.keys], data, checksums, strict=False):
+            self._pages[key] = parent, row.copy(), sums
+        return len(run.keys)
+
+    def delete(self, key):
+        self._pages.pop(key, None)
+        for child in [child for child, (parent, *_) in self._pages.items() if parent == key]:
+            self.delete(child)
+
+    def touch(self, key):
+        pass
+
+    def usage(self):
+        return Usage(len(self._pages), 0, 0, 0)
+
+    def _faults(self):
+        return self._generator.random() < self._fault_chance
+
+    def _maybe_raise(self):
+        if self._faults():
+            raise OSError("injected")
+
+
+class Client:
+    def __init__(self, world, namespace, prompt, max_length):
+        self.world = world
+        self.state = states_of(namespace, prompt)[-1]
+        self.sequence = Sequence(list(prompt), Sampling(max_length), namespace, self)
+
+    def on_sample(self, sample, hits, finish_reason):
+        assert sample.token == next_token(self.state)
+        self.state = mix(self.state, sample.token)
+        goes_on = not finish_reason and self.world.generator.random() > 0.02  # as a stop string would
+        if not goes_on:
+            self.world.clients.remove(self)
+            self.world.history.append(self.sequence.tokens)
+        return goes_on
+
+    def on_error(self, error):
+        self.world.clients.remove(self)
+        self.world.seen["errors"] += 1
+
+
+class World:
+    def __init__(self, seed):
+        self.generator = generator = random.Random(seed)
+        self.now_s, self.clients, self.history, self.seen = 0.0, [], [[0]], Counter()
+        self.executors = copier, readers, writer = [LateExecutor(generator, order) for order in (False, False, True)]
+        rank = POLICIES[generator.choice(sorted(POLICIES))]
+        device = MemoryTier(CpuDevicePages(LAYOUT, generator.choice([3, 8, 20, 60]), copier), rank)
+        host_pages = generator.choice([0, 2, 15, 100])
+        host = MemoryTier(RamPages(LAYOUT, host_pages), rank) if host_pages else None
+        storage = None
+        if generator.random() < 0.8:
+            store = FaultyStore(generator, generator.choice([0, 0.03]))
+            storage = StorageTier(store, LAYOUT, readers, writer, lambda: None, lambda: self.now_s)
+            storage.run_pages = generator.choice([1, 3])
+        self.placement = Placement(device, host, storage, generator.random() < 0.5, lambda: None)
+        self.cache = TieredCache(self.placement, reuse=generator.random() < 0.95)
+        self.limits = StepLimits(generator.choice([3, 16, 64]), 6, min(60, device.pool.capacity * PAGE_SIZE))
+        self.scheduler = Scheduler(self.cache, self.limits)
+        self.kv = device.memory.rows.view(np.int64)[:, :PAGE_SIZE]
+        self.flushes = []
+
+    def run(self, steps):
+        for step in range(steps):
+            if step % 50 == 0:
+                chances = [self.generator.choice([0, 0.1, 0.6, 1, 1]) for _ in self.executors]
+            self._disturb()
+            self._step(chances)
+        self._settle()
+        storage = self.placement.storage
+        self.seen.update(vars(self.scheduler.hits) | vars(self.scheduler.counters))
+        self.seen.update(vars(storage.counters) if storage else {})
+        return self.seen
+
+    def _disturb(self):
+        generator = self.generator
+        if len(self.clients) < 10 and generator.random() < 0.25:
+            earlier = generator.choice(self.history[-12:])
+            prompt = earlier[: generator.randint(0, 2 * len(earlier))] + generator.choices(
+                range(3), k=generator.randint(1, 20)
+            )
+            prompt = prompt[: self.limits.context_tokens - 1]
+            max_length = min(len(prompt) + generator.randint(1, 20), self.limits.context_tokens)
+            for _ in range(generator.choice([1, 1, 3])):
+                self.clients.append(Client(self, generator.choice(NAMESPACES), prompt, max_length))
+                self.scheduler.add(self.clients[-1].sequence)
+        if self.clients and generator.random() < 0.03:
+            self.scheduler.remove(self.clients.pop(generator.randrange(len(self.clients))).sequence)
+        if generator.random() < 0.01:
+            self.flushes.append(Future())
+            self.cache.flush(self.flushes[-1])
+
+    def _step(self, chances):
+        self.now_s += self.generator.choice([0.01, 0.01, 0.5])
+        step = self.scheduler.plan()
+        for executor, chance in zip(self.executors, chances, strict=True):
+            executor.run(chance)
+        if step:
+            assert sum(len(span.tokens) for span in step.plan.spans) <= self.limits.tokens
+            self.scheduler.commit(step, list(map(self._execute, step.sequences, step.plan.spans)))
+        self._check_books()
+
+    def _execute(self, sequence, span):
+        states = states_of(sequence.namespace, sequence.tokens[: span.start] + span.tokens)
+        assert self.kv[span.pages].ravel()[: span.start].tolist() == states[: span.start], "a page holds the wrong KV"
+        finite = self.generator.random() > 0.002
+        for position in range(span.start, span.end):
+            self.kv[span.pages[position // PAGE_SIZE], position % PAGE_SIZE] = states[position] if finite else 0
+        return Outcome(finite, [Sample(next_token(states[-1]))] if span.wants_logits else [])
+
+    def _check_books(self):
+        device, host, leases = self.placement.device, self.placement.host, self.scheduler.running.values()
+        own_pages = [page for lease in leases for page in lease.pages[len(lease.path) :]]
+        users = Counter(node for lease in leases for node in lease.path)
+        assert self.cache.pages_in_use == len(own_pages) + len(users)
+        nodes = [node for root in self.placement.tree.roots.values() for node in root.subtree()[1:]]
+        assert {*nodes} == {*device.pages, *(host.pages if host else ())}
+        for node in nodes:
+            assert node.users == users[node]
+            assert node not in device or not node.parent.depth or node.parent in device
+        for tier, leased in [(device, own_pages), (host, [])][: 1 + bool(host)]:
+            pages = [*tier.pages.values(), *leased]
+            assert len({*pages}) == len(pages) == tier.pool.capacity - tier.pool.free_pages - tier.pool.draining_pages
+
+    def _settle(self):
+        """Every request must finish even if storage never answers again, and then nothing may be held."""
+        for _ in range(5000):
+            if self.clients or self.cache.busy:
+                self._step([1, 0, 0])
+        assert not self.clients, "a request never finished"
+        assert all(flush.done() for flush in self.flushes)
+        assert self.cache.pages_in_use == 0
+        assert not any(tier.pool.pinned_pages for tier in (self.placement.device, self.placement.host) if tier)
+
+
+def simulate(steps, steps_per_world=500):
+    return sum((World(seed).run(steps_per_world) for seed in range(steps // steps_per_world)), Counter())
+
+
+if __name__ == "__main__":
+    logging.disable(logging.WARNING)
+    print(dict(simulate(int(sys.argv[1]))))
