@@ -77,7 +77,7 @@ def main(
 ) -> None:
     if bool(llama_server) != bool(gguf):
         raise typer.BadParameter("give --llama-server and --gguf together")
-    tokenizer = Tokenizer(find_folder(model, None, TOKENIZER_FILES))
+    tokenizer = Tokenizer.load(find_folder(model, None, TOKENIZER_FILES))
     prose = text.read_text("utf-8-sig")
     tokens = tokenizer.encode(prose, len(prose))[_FRONT_MATTER_TOKENS:]
 

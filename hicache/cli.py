@@ -1,5 +1,6 @@
 """The `hicache` command. Flags are derived from `hicache.config`."""
 
+import gc
 import inspect
 import logging
 import os
@@ -30,13 +31,16 @@ def serve(model_argument: str | None, **options: Any) -> None:
     if "://" in os.environ.get("HICACHE_PORT", "") and options["port"] == os.environ["HICACHE_PORT"]:
         options["port"] = None
 
-    from hicache.server import run
-
+    gc.disable()  # until the model is loaded: collecting among torch's imports takes a second
     try:
+        from hicache.server import run
+
         run(options)
     except HicacheError as error:
         typer.echo(f"hicache: {error}", err=True)
         raise typer.Exit(1) from None
+    finally:
+        gc.enable()
 
 
 def _flag(group: str, name: str, aliases: list[str], field: FieldInfo) -> inspect.Parameter:

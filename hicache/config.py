@@ -28,15 +28,20 @@ class ModelConfig(_Group):
     max_model_len: PositiveInt | None = _setting(
         None, "The most tokens in a prompt and its reply. Default: the model's limit, or what the device pool holds."
     )
-    device: Literal["auto", "cpu"] = _setting("auto", "Where the model runs.")
+    load_format: Literal["auto", "safetensors", "dummy"] = _setting(
+        "auto", "dummy makes up the weights; the model may then also be Llama-3.1-8B or Qwen3-0.6B."
+    )
+    device: Literal["auto", "cpu", "cuda"] = _setting("auto", "Where the model runs; auto prefers a GPU.")
     threads: PositiveInt | None = _setting(None, "CPU threads. Default: the cores allowed to the process.")
 
 
 class CacheConfig(_Group):
     device_cache_size: ByteSize | None = _setting(
-        None, "The device pool, such as 512MB or 4GiB. Default: a quarter of the RAM left after the weights."
+        None, "The device pool, such as 512MB or 4GiB. Default: the GPU's free memory, or a quarter of free RAM."
     )
-    host_cache_size: ByteSize | None = _setting(None, "The host pool. Default: none.")
+    host_cache_size: ByteSize | None = _setting(
+        None, "The host pool. Default: a quarter of free RAM with a GPU, otherwise none."
+    )
     hicache_size: Annotated[float, Field(ge=0)] | None = _setting(None, "The host pool in GB.")
     hicache_ratio: Annotated[float, Field(ge=0)] | None = _setting(
         None, "The host pool as a multiple of the device pool."
@@ -70,8 +75,12 @@ class CacheConfig(_Group):
 
 
 class SchedulerConfig(_Group):
-    max_num_seqs: PositiveInt = _setting(64, "The most requests that run at once.")
-    max_num_batched_tokens: PositiveInt = _setting(512, "The most tokens in one step.")
+    max_num_seqs: PositiveInt | None = _setting(
+        None, "The most requests that run at once. Default: 64, or 256 on a GPU."
+    )
+    max_num_batched_tokens: PositiveInt | None = _setting(
+        None, "The most tokens in one step. Default: 512, or 8192 on a GPU."
+    )
     max_queued_requests: PositiveInt = _setting(4096, "With this many requests open, the server answers 429.")
 
 

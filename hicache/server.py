@@ -46,6 +46,7 @@ def run(options: dict[str, Any]) -> None:
     with _bind(address) as listener:  # before the slow part, so that a busy port is reported at once
         engine = AsyncEngine(**options)
         gc.freeze()  # otherwise a full collection walks all of torch and Transformers in mid-stream
+        gc.enable()
         listener.listen()
         logger.info(
             "Serving %s, up to %d tokens, at http://%s:%d",

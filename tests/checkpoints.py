@@ -2,17 +2,14 @@
 
 import random
 
-import tokenizers
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from hicache.engine.byte_tokenizer import byte_tokenizer
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOCAB_SIZE = 259
 PAGE_BYTES = 16384  # of the default shape
-CHAT_TEMPLATE = (
-    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
-    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
-)
 SHAPE = {
     "vocab_size": VOCAB_SIZE,
     "hidden_size": 96,
@@ -35,7 +32,7 @@ def save_checkpoint(folder, model_type="llama", dtype=torch.bfloat16, seed=0, ma
         if parameter.ndim == 1:  # norms and biases start as constants, which would hide mistakes
             parameter.data += 0.2 * torch.randn_like(parameter)
     model.to(dtype).save_pretrained(folder, max_shard_size=max_shard_size)
-    _byte_tokenizer().save_pretrained(folder)
+    byte_tokenizer(VOCAB_SIZE).save_pretrained(folder)
     return folder
 
 
@@ -57,13 +54,3 @@ def assert_matches_transformers(folder, prompt, result, tolerance):
         assert row.max() - row[sample.token] < tolerance, "not the greedy token, nor a near-tie"
         for token, logprob in [(sample.token, sample.logprob), *sample.top_logprobs]:
             assert abs(logprob - row[token]) < tolerance
-
-
-def _byte_tokenizer():
-    special = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
-    pieces = special + sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
-    backend = tokenizers.Tokenizer(tokenizers.models.BPE({piece: index for index, piece in enumerate(pieces)}, []))
-    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
-    backend.decoder = tokenizers.decoders.ByteLevel()
-    backend.add_special_tokens(special)
-    return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<|im_end|>", chat_template=CHAT_TEMPLATE)

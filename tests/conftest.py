@@ -1,7 +1,12 @@
 import contextlib
+import os
 import time
 
 import pytest
+import torch
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # before anything imports Triton
 
 from hicache import Engine
 from tests.checkpoints import save_checkpoint

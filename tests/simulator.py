@@ -15,6 +15,7 @@ from itertools import accumulate
 import numpy as np
 import torch
 
+from hicache.engine.loop import Stepper
 from hicache.engine.plan import Outcome
 from hicache.engine.scheduler import Scheduler
 from hicache.engine.sequence import Sampling, Sequence
@@ -145,7 +146,7 @@ class World:
         storage = None
         if generator.random() < 0.8:
             store = FaultyStore(generator, generator.choice([0, 0.03]))
-            storage = StorageTier(store, LAYOUT, readers, writer, lambda: None, lambda: self.now_s)
+            storage = StorageTier(store, device.memory, readers, writer, lambda: None, lambda: self.now_s)
             storage.run_pages = generator.choice([1, 3])
         self.placement = Placement(device, host, storage, generator.random() < 0.5, lambda: None)
         self.cache = TieredCache(self.placement, reuse=generator.random() < 0.95)
@@ -153,6 +154,8 @@ class World:
         self.scheduler = Scheduler(self.cache, self.limits)
         self.kv = device.memory.rows.view(np.int64)[:, :PAGE_SIZE]
         self.flushes = []
+        self.overlaps_steps, self._drawn, self._poisoned = generator.random() < 0.5, [], set()
+        self._stepper = Stepper(self.scheduler, self)
 
     def run(self, steps):
         for step in range(steps):
@@ -186,24 +189,37 @@ class World:
 
     def _step(self, chances):
         self.now_s += self.generator.choice([0.01, 0.01, 0.5])
-        step = self.scheduler.plan()
+        self._stepper.advance()
         for executor, chance in zip(self.executors, chances, strict=True):
             executor.run(chance)
-        if step:
-            assert sum(len(span.tokens) for span in step.plan.spans) <= self.limits.tokens
-            self.scheduler.commit(step, list(map(self._execute, step.sequences, step.plan.spans)))
         self._check_books()
 
-    def _execute(self, sequence, span):
-        states = states_of(sequence.namespace, sequence.tokens[: span.start] + span.tokens)
-        assert self.kv[span.pages].ravel()[: span.start].tolist() == states[: span.start], "a page holds the wrong KV"
-        finite = self.generator.random() > 0.002
+    def launch(self, plan):
+        """The world is the scheduler's runner."""
+        assert sum(len(span.tokens) for span in plan.spans) <= self.limits.tokens
+        outcomes = list(map(self._execute, plan.spans))
+        self._drawn = [sample.token for outcome in outcomes for sample in outcome.samples]
+        return lambda: outcomes
+
+    def _execute(self, span):
+        [seat] = [seat for seat in self.scheduler.running.values() if seat.lease.pages == span.pages]
+        tokens = [token if token >= 0 else self._drawn[~token] for token in span.tokens]
+        states = states_of(seat.sequence.namespace, seat.sequence.tokens[: span.start] + tokens)
+        if seat not in self._poisoned:
+            assert self.kv[span.pages].ravel()[: span.start].tolist() == states[: span.start], "a page is wrong"
+        if self.generator.random() < 0.002:
+            self._poisoned.add(seat)
+        finite = seat not in self._poisoned
         for position in range(span.start, span.end):
             self.kv[span.pages[position // PAGE_SIZE], position % PAGE_SIZE] = states[position] if finite else 0
         return Outcome(finite, [Sample(next_token(states[-1]))] if span.wants_logits else [])
 
     def _check_books(self):
-        device, host, leases = self.placement.device, self.placement.host, self.scheduler.running.values()
+        device, host, leases = (
+            self.placement.device,
+            self.placement.host,
+            [s.lease for s in self.scheduler.running.values()],
+        )
         own_pages = [page for lease in leases for page in lease.pages[len(lease.path) :]]
         users = Counter(node for lease in leases for node in lease.path)
         assert self.cache.pages_in_use == len(own_pages) + len(users)

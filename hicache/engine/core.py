@@ -65,7 +65,9 @@ class Core:
     def prepare_all(
         self, prompts: str | SequenceOf[Prompt], params: SamplingParams | None, cache_salt: str | None
     ) -> list[Request]:
-        return [self.prepare(prompt, params, cache_salt) for prompt in ([prompts] if isinstance(prompts, str) else prompts)]
+        return [
+            self.prepare(prompt, params, cache_salt) for prompt in ([prompts] if isinstance(prompts, str) else prompts)
+        ]
 
     def submit(self, request: Request, sink: Sink) -> Sequence:
         """`sink` gets each piece of the reply, or an error, on the engine's thread."""

@@ -8,8 +8,8 @@ from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Any
 
-from hicache.engine.plan import Runner
-from hicache.engine.scheduler import Scheduler
+from hicache.engine.plan import Outcome, Runner
+from hicache.engine.scheduler import ScheduledStep, Scheduler
 from hicache.engine.sequence import Sequence
 from hicache.errors import EngineError
 
@@ -41,20 +41,41 @@ class Mailbox:
             self._commands.get()()
 
 
+class Stepper:
+    """Plan, launch, commit. Where steps overlap, the commit is that of the step before."""
+
+    def __init__(self, scheduler: Scheduler, runner: Runner) -> None:
+        self._scheduler = scheduler
+        self._runner = runner
+        self._in_flight: tuple[ScheduledStep, Callable[[], list[Outcome]]] | None = None
+
+    def advance(self) -> bool:
+        """Returns whether there was anything to do."""
+        step = self._scheduler.plan()
+        due = (step, self._runner.launch(step.plan)) if step else None
+        if self._runner.overlaps_steps:
+            due, self._in_flight = self._in_flight, due
+        if due:
+            self._scheduler.commit(due[0], due[1]())
+        return bool(step or due)
+
+
 class StepLoop:
     def __init__(self, scheduler: Scheduler, runner: Runner, mailbox: Mailbox) -> None:
         self._scheduler = scheduler
-        self._runner = runner
+        self._stepper = Stepper(scheduler, runner)
         self._mailbox = mailbox
         self._lock = threading.Lock()  # nothing is posted once `failure` is set
         self._flushes: list[Future[None]] = []
         self._arriving = 0
+        self._final_stats: dict[str, Any] | None = None
         self.failure: EngineError | None = None
         self._thread = threading.Thread(target=self._run, name="hicache-engine", daemon=True)
         self._thread.start()
 
     @property
     def open_requests(self) -> int:
+        self._raise_if_stopped()
         return self._arriving + len(self._scheduler.waiting) + len(self._scheduler.running)
 
     def submit(self, sequence: Sequence) -> None:
@@ -64,7 +85,7 @@ class StepLoop:
             self._mailbox.post(partial(self._add, sequence))
 
     def cancel(self, sequence: Sequence) -> None:
-        self._mailbox.post(partial(self._scheduler.remove, sequence))
+        self._mailbox.post(lambda: self._scheduler.remove(sequence))
 
     def flush(self) -> Future[None]:
         done: Future[None] = Future()
@@ -77,6 +98,8 @@ class StepLoop:
 
     def stats(self) -> dict[str, Any]:
         """Reads counters only, so it needs no turn on the engine's thread."""
+        if self._final_stats:
+            return self._final_stats
         scheduler = self._scheduler
         return {
             "running_requests": len(scheduler.running),
@@ -92,6 +115,8 @@ class StepLoop:
         self._refuse_work(EngineError("the engine is closed"))
         self._mailbox.wake()
         self._thread.join()
+        self._final_stats = self.stats()
+        del self._scheduler, self._stepper  # gives the weights and pools back, whoever still holds the engine
 
     def _run(self) -> None:
         try:
@@ -110,8 +135,7 @@ class StepLoop:
 
     def _step(self) -> float | None:
         """Returns how long the loop may then sleep."""
-        if step := self._scheduler.plan():
-            self._scheduler.commit(step, self._runner.launch(step.plan)())
+        if self._stepper.advance():
             return 0
         return _TRANSFER_POLL_S if self._scheduler.cache.busy or self._scheduler.waiting else None
 

@@ -1,7 +1,7 @@
 """Decides what each step computes. It holds no tensors and does no I/O.
 
 There is no prefill or decode phase: each sequence's computed tokens catch up with its known
-tokens, under one budget for the step.
+tokens, under one budget for the step. One step may be planned before the last is committed.
 """
 
 from collections import deque
@@ -17,10 +17,35 @@ from hicache.tiers.restore import Hits
 _MAX_PASSED_OVER = 64  # bounds the matching that one step spends on sequences that must wait
 
 
+@dataclass(eq=False)
+class Seat:
+    """A sequence's progress since it was last admitted."""
+
+    sequence: Sequence
+    lease: Lease
+    waiting_for_kv: bool = True
+    computed: int = 0  # tokens whose KV is in the pages
+    scheduled: int = 0  # the same, once the steps under way have ended
+    pending_draws: int = 0  # tokens that those steps will add
+    last_draw: int = 0  # the place of the last of them among its step's draws
+
+    @property
+    def known(self) -> int:
+        return len(self.sequence.tokens) + self.pending_draws
+
+    @property
+    def remaining(self) -> int:
+        """The token that ends a sequence is never computed."""
+        return self.known - self.scheduled if self.known < self.sequence.sampling.max_length else 0
+
+    def lacks_page(self, page_size: int) -> bool:
+        return self.remaining > 0 and self.known > len(self.lease.pages) * page_size
+
+
 @dataclass(frozen=True)
 class ScheduledStep:
     plan: Plan
-    sequences: list[Sequence]  # one for each span
+    seats: list[Seat]  # one for each span
 
 
 @dataclass
@@ -36,78 +61,80 @@ class Scheduler:
     def __init__(self, cache: TieredCache, limits: StepLimits) -> None:
         self.cache = cache
         self.waiting: deque[Sequence] = deque()
-        self.running: dict[Sequence, Lease] = {}  # oldest first
+        self.running: dict[Sequence, Seat] = {}  # oldest first
         self.counters = _Counters()
         self.hits = Hits()
         self._limits = limits
-        self._restoring: list[Sequence] = []  # running, but waiting for KV
+        self._max_seats = min(limits.sequences, limits.tokens)  # each must be able to get a token in every step
 
     def add(self, sequence: Sequence) -> None:
         self.waiting.append(sequence)
 
     def remove(self, sequence: Sequence) -> None:
         """What it computed stays in the cache."""
-        if sequence in self.running:
-            self.cache.release(self.running.pop(sequence), sequence.tokens, sequence.computed)
-            sequence.computed = 0
-            if sequence in self._restoring:
-                self._restoring.remove(sequence)
+        if seat := self.running.pop(sequence, None):
+            self.cache.release(seat.lease, sequence.tokens, seat.computed)
         elif sequence in self.waiting:
             self.waiting.remove(sequence)
 
     def plan(self) -> ScheduledStep | None:
-        """None if nothing can run until a request or a transfer arrives."""
+        """None if nothing can run until a request, a transfer or a commit arrives."""
         self.cache.poll()
-        self._start_restored()
+        for seat in self.running.values():
+            self._start_if_restored(seat)
         if self._grow_running():
             self._admit_waiting()
-        shares = self._share_budget([sequence for sequence in self.running if self._can_run(sequence)])
-        spans, draws = [], []
-        for sequence, count in shares.items():
-            end = sequence.computed + count
-            is_last = end == len(sequence.tokens)
-            pages = list(self.running[sequence].pages)
-            spans.append(Span(sequence.tokens[sequence.computed : end], sequence.computed, pages, is_last))
-            if is_last:
-                draws.append(sequence.sampling.draw(end))
-        return ScheduledStep(Plan(spans, draws), list(shares)) if spans else None
+        shares, plan = self._share_budget(list(filter(self._can_run, self.running.values()))), Plan([], [])
+        for seat, count in shares.items():
+            start, seat.scheduled = seat.scheduled, seat.scheduled + count
+            tokens = seat.sequence.tokens[start : seat.scheduled] or [~seat.last_draw]
+            wants_logits = seat.scheduled == seat.known
+            plan.spans.append(Span(tokens, start, list(seat.lease.pages), wants_logits))
+            if wants_logits:
+                seat.pending_draws += 1
+                seat.last_draw = len(plan.draws)
+                plan.draws.append(seat.sequence.sampling.draw(seat.scheduled))
+        return ScheduledStep(plan, list(shares)) if shares else None
 
     def commit(self, step: ScheduledStep, outcomes: list[Outcome]) -> None:
-        for sequence, span, outcome in zip(step.sequences, step.plan.spans, outcomes, strict=True):
+        for seat, span, outcome in zip(step.seats, step.plan.spans, outcomes, strict=True):
+            sequence = seat.sequence
+            if not self._is_seated(seat):  # it ended, or was preempted, while the step ran
+                continue
             if not outcome.finite:
                 self.remove(sequence)
                 sequence.listener.on_error(EngineError("the model produced values that are not finite"))
                 continue
-            sequence.computed = span.end
+            seat.computed = span.end
+            seat.pending_draws -= span.wants_logits
             self.counters.computed_tokens += len(span.tokens)
             self.counters.generated_tokens += len(outcome.samples)
-            self.cache.publish(self.running[sequence], sequence.tokens, sequence.computed)
+            self.cache.publish(seat.lease, sequence.tokens, seat.computed)
             if not all(map(sequence.append, outcome.samples)):
                 self.remove(sequence)
 
-    def _start_restored(self) -> None:
-        for sequence in [sequence for sequence in self._restoring if not self.running[sequence].restore]:
-            self._restoring.remove(sequence)
-            lease = self.running[sequence]
-            sequence.computed = lease.hits.total
-            self.cache.publish(lease, sequence.tokens, sequence.computed)
-            if sequence.hits is None:
-                sequence.hits = lease.hits
-                self.hits += lease.hits
-                self.counters.requests += 1
-                self.counters.prompt_tokens += len(sequence.tokens)
+    def _start_if_restored(self, seat: Seat) -> None:
+        if not seat.waiting_for_kv or not seat.lease.usable:
+            return
+        sequence, hits = seat.sequence, seat.lease.hits
+        seat.waiting_for_kv = False
+        seat.computed = seat.scheduled = hits.total
+        self.cache.publish(seat.lease, sequence.tokens, seat.computed)
+        if sequence.hits is None:
+            sequence.hits = hits
+            self.hits += hits
+            self.counters.requests += 1
+            self.counters.prompt_tokens += len(sequence.tokens)
 
     def _grow_running(self) -> bool:
         """Give each sequence a page for its next token; returns whether there was enough for all."""
         enough = True
-        for sequence, lease in list(self.running.items()):
-            if sequence not in self.running or self._has_pages(sequence):
-                continue
-            while not self.cache.spare_pages and sequence in self.running:
+        for seat in [seat for seat in self.running.values() if seat.lacks_page(self.cache.page_size)]:
+            while self._is_seated(seat) and not self.cache.spare_pages:
                 self._preempt(next(reversed(self.running)))
                 enough = False
-            if sequence in self.running:
-                enough &= self.cache.grow(lease, headroom_pages=len(self.running) - 1)
+            if self._is_seated(seat):
+                enough &= self.cache.grow(seat.lease, headroom_pages=len(self.running) - 1)
         return enough
 
     def _preempt(self, sequence: Sequence) -> None:
@@ -118,7 +145,7 @@ class Scheduler:
 
     def _admit_waiting(self) -> None:
         passed_over: list[Sequence] = []
-        while self.waiting and self._has_seat() and len(passed_over) < _MAX_PASSED_OVER:
+        while self.waiting and len(self.running) < self._max_seats and len(passed_over) < _MAX_PASSED_OVER:
             sequence = self.waiting[0]
             match = self.cache.match(sequence.namespace, sequence.tokens)
             if self._next_page_is_coming(match):
@@ -128,44 +155,39 @@ class Scheduler:
             lease = self.cache.acquire(match, len(sequence.tokens), headroom_pages=len(self.running))
             if not lease:
                 break
-            self.running[self.waiting.popleft()] = lease
-            self._restoring.append(sequence)
-            self._start_restored()
+            self.running[sequence] = Seat(self.waiting.popleft(), lease)
+            self._start_if_restored(self.running[sequence])
         self.waiting.extendleft(reversed(passed_over))
-
-    def _has_seat(self) -> bool:
-        # Every sequence must be able to get a token in every step.
-        return len(self.running) < min(self._limits.sequences, self._limits.tokens)
 
     def _next_page_is_coming(self, match: Match) -> bool:
         """Whether a running sequence is about to compute or restore the first page that `match` lacks."""
         start = len(match.on_device) * self.cache.page_size
         end = start + self.cache.page_size
         return end <= len(match.tokens) and any(
-            len(lease.path) <= len(match.on_device)
+            len(seat.lease.path) <= len(match.on_device)
             and other.namespace == match.namespace
             and other.tokens[start:end] == match.tokens[start:end]
             and other.tokens[:start] == match.tokens[:start]
-            for other, lease in self.running.items()
+            for other, seat in self.running.items()
         )
 
-    def _has_pages(self, sequence: Sequence) -> bool:
-        return len(sequence.tokens) <= len(self.running[sequence].pages) * self.cache.page_size
+    def _is_seated(self, seat: Seat) -> bool:
+        return self.running.get(seat.sequence) is seat
 
-    def _can_run(self, sequence: Sequence) -> bool:
-        return sequence not in self._restoring and self._has_pages(sequence)
+    def _can_run(self, seat: Seat) -> bool:
+        return not seat.waiting_for_kv and seat.remaining > 0 and not seat.lacks_page(self.cache.page_size)
 
-    def _share_budget(self, sequences: list[Sequence]) -> dict[Sequence, int]:
+    def _share_budget(self, seats: list[Seat]) -> dict[Seat, int]:
         """Short jobs first, so that a long prefill stalls nobody; then the oldest, so that it ends."""
-        shares: dict[Sequence, int] = {}
+        shares: dict[Seat, int] = {}
         left = self._limits.tokens
-        for sequence in sorted(sequences, key=lambda sequence: sequence.remaining):
-            if sequence.remaining > 1 and left - sequence.remaining < self._limits.tokens // 4:
+        for seat in sorted(seats, key=lambda seat: seat.remaining):
+            if seat.remaining > 1 and left - seat.remaining < self._limits.tokens // 4:
                 break
-            shares[sequence] = sequence.remaining
-            left -= sequence.remaining
-        for sequence in sequences:
-            if left and sequence not in shares:
-                shares[sequence] = min(sequence.remaining, left)
-                left -= shares[sequence]
+            shares[seat] = seat.remaining
+            left -= seat.remaining
+        for seat in seats:
+            if left and seat not in shares:
+                shares[seat] = min(seat.remaining, left)
+                left -= shares[seat]
         return shares

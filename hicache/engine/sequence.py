@@ -1,4 +1,4 @@
-"""A request as the scheduler sees it: tokens, and how far their KV has been computed."""
+"""A request as the scheduler sees it: tokens, sampling settings, and someone to tell."""
 
 from dataclasses import dataclass
 from typing import Literal, Protocol
@@ -43,12 +43,7 @@ class Sequence:
     sampling: Sampling
     namespace: Namespace
     listener: Listener
-    computed: int = 0  # tokens whose KV is in its pages
     hits: Hits | None = None  # of the prompt, when it first ran
-
-    @property
-    def remaining(self) -> int:
-        return len(self.tokens) - self.computed
 
     def append(self, sample: Sample) -> bool:
         """Returns whether the sequence goes on."""

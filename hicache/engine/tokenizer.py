@@ -21,17 +21,13 @@ _BYTE_OF_CHARACTER = {character: byte for byte, character in bytes_to_unicode().
 
 
 class Tokenizer:
-    def __init__(self, folder: Path, chat_template: str | None = None) -> None:
-        try:
-            self._wrapper: Any = AutoTokenizer.from_pretrained(folder)
-        except Exception as error:  # Transformers and tokenizers raise many kinds, bare Exception included
-            raise ConfigError(f"cannot load a tokenizer from {folder}: {str(error).splitlines()[0]}") from error
+    def __init__(self, wrapper: Any, chat_template: str | None = None) -> None:
+        """`wrapper` is one of Transformers' tokenizers."""
+        self._wrapper = wrapper
         self._backend: tokenizers.Tokenizer = self._wrapper.backend_tokenizer
         self._backend.no_truncation()
         self._backend.no_padding()
         added = self._backend.get_added_tokens_decoder()
-        if self._backend.get_vocab_size() <= len(added):  # what Transformers makes of a folder without one
-            raise ConfigError(f"{folder} holds no tokenizer; name one with --tokenizer")
         self._special_ids = {token.content: index for index, token in added.items() if token.special}
         longest_first = sorted(self._special_ids, key=len, reverse=True)
         self._special_text = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
@@ -40,6 +36,16 @@ class Tokenizer:
         self.eos_token: int | None = self._wrapper.eos_token_id
         with contextlib.suppress(RequestError):  # compile the template now, not in the first request
             self._render([{"role": "user", "content": ""}])
+
+    @staticmethod
+    def load(folder: Path, chat_template: str | None = None) -> "Tokenizer":
+        try:
+            wrapper = AutoTokenizer.from_pretrained(folder)
+        except Exception as error:  # Transformers and tokenizers raise many kinds, bare Exception included
+            raise ConfigError(f"cannot load a tokenizer from {folder}: {str(error).splitlines()[0]}") from error
+        if len(wrapper) <= len(wrapper.added_tokens_decoder):  # what Transformers makes of a folder without one
+            raise ConfigError(f"{folder} holds no tokenizer; name one with --tokenizer")
+        return Tokenizer(wrapper, chat_template)
 
     def encode(self, text: str, max_tokens: int) -> list[int]:
         self._check(text, max_tokens)

@@ -22,7 +22,7 @@ Matrix_contra = TypeVar("Matrix_contra", contravariant=True)
 class Span:
     """Consecutive tokens of one sequence, to compute in one step."""
 
-    tokens: list[int]
+    tokens: list[int]  # ~i stands for the i-th token drawn by the step before, where steps overlap
     start: int  # the position of tokens[0]
     pages: list[int]  # the sequence's page table, at least as far as the span reaches
     wants_logits: bool
@@ -53,7 +53,7 @@ class Linear:
         return Linear(torch.cat([part.weight for part in parts]), torch.cat(biases) if biases else None)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Norm:
     weight: torch.Tensor  # [width], float32
     epsilon: float
@@ -77,6 +77,7 @@ class Attention:
     layer: int
     heads: int
     rope: Rope
+    window: int | None = None  # a token sees this many tokens, itself included; KV is kept for all
     query_norm: Norm | None = None
     key_norm: Norm | None = None
 
@@ -86,7 +87,7 @@ class StepOutput:
     """Valid until the next step."""
 
     logits: torch.Tensor  # [spans that want logits, vocabulary], float32
-    finite: list[bool]  # for each span, whether all the KV that it wrote is finite
+    finite: torch.Tensor  # [spans]: whether all the KV that the span wrote is finite
 
 
 class Ops(Protocol[Rows, Matrix_contra]):
@@ -127,6 +128,6 @@ class Backend(Protocol[Matrix]):
     def pack_gated(self, gate: Linear, up: Linear) -> Matrix: ...
 
     def prepare(self, forward: Forward[Matrix], layout: PageLayout, pages: torch.Tensor, limits: StepLimits) -> Step:
-        """Bind a forward pass to the device pool's memory, [pages, page_bytes]."""
+        """Bind a forward pass to the device pool's memory."""
 
     def close(self) -> None: ...

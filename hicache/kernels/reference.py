@@ -25,7 +25,7 @@ class ReferenceBackend:
         def step(spans: Sequence[Span]) -> StepOutput:
             passes = [_SpanOps(span, layout, pages) for span in spans]
             logits = torch.cat([forward(ops) for ops in passes])
-            return StepOutput(logits, [ops.finite for ops in passes])
+            return StepOutput(logits, torch.tensor([ops.finite for ops in passes]))
 
         return step
 
@@ -66,7 +66,8 @@ class _SpanOps:
         queries = self._rotate(queries, attention.query_norm, rotations)
         keys = self._rotate(keys, attention.key_norm, rotations)
         keys, values = self._append(attention.layer, keys, values)
-        visible = torch.arange(span.end) <= torch.arange(span.start, span.end)[:, None]
+        distance = torch.arange(span.start, span.end)[:, None] - torch.arange(span.end)
+        visible = (distance >= 0) & (distance < (attention.window or span.end))
         attended = functional.scaled_dot_product_attention(
             queries.transpose(0, 1), keys.transpose(0, 1), values.transpose(0, 1), visible, enable_gqa=True
         )

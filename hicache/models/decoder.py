@@ -40,7 +40,8 @@ class _SelfAttention(Generic[Matrix]):
         self._qkv = backend.pack(Linear.stack(*parts))
         self._output = backend.pack(weights.linear("o_proj", hidden, spec.heads * spec.head_dim, bias))
         norms = [weights.norm(name, spec.head_dim) for name in ("q_norm", "k_norm") if spec.qk_norm]
-        self._attention = Attention(layer, spec.heads, spec.rope, *norms)
+        window = spec.windows[layer] if spec.windows else None
+        self._attention = Attention(layer, spec.heads, spec.rope, window, *norms)
 
     def __call__(self, ops: Ops[Rows, Matrix], residual: Rows, x: Rows) -> Rows:
         attended = ops.attend(ops.linear(x, self._qkv), self._attention)

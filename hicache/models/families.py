@@ -35,9 +35,8 @@ def _llama(config: Any) -> ModelSpec:
 
 
 def _qwen3(config: Any) -> ModelSpec:
-    if "sliding_attention" in config.layer_types:
-        raise ConfigError("Qwen3 with use_sliding_window is not supported")
-    return replace(_llama(config), qk_norm=True)
+    windows = tuple(config.sliding_window if kind == "sliding_attention" else None for kind in config.layer_types)
+    return replace(_llama(config), qk_norm=True, windows=windows if any(windows) else ())
 
 
 FAMILIES: dict[str, Callable[[Any], ModelSpec]] = {"llama": _llama, "qwen3": _qwen3}

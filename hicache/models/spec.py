@@ -1,6 +1,7 @@
 """Everything but the weights that decides what a model computes. It is part of each page key."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, fields
+from typing import Any
 
 from hicache.kernels.interface import Rope
 
@@ -20,3 +21,9 @@ class ModelSpec:
     attention_bias: bool = False
     mlp_bias: bool = False
     qk_norm: bool = False
+    windows: tuple[int | None, ...] = ()  # for each layer, how many tokens it sees; empty if all see all
+
+    def identity(self) -> dict[str, Any]:
+        """Fields at their defaults are left out, so that adding a field changes no existing key."""
+        values = asdict(self)
+        return {field.name: values[field.name] for field in fields(self) if values[field.name] != field.default}

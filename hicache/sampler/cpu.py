@@ -25,15 +25,18 @@ def sample(logits: np.ndarray, draw: Draw) -> Sample | None:
 
 def weights(logits: np.ndarray, draw: Draw) -> np.ndarray:
     """Each token's chance, up to a factor. Tokens that tie with the last one kept are kept."""
-    with np.errstate(over="ignore"):
-        chances: np.ndarray = np.exp((logits - logits.max()).astype(np.float64) / draw.temperature)
-    if draw.top_k:
-        chances[logits < _kth_largest(logits, draw.top_k)] = 0
+    peak = logits.max()
+
+    def chances(values: np.ndarray) -> np.ndarray:
+        with np.errstate(over="ignore"):
+            return np.exp((values - peak).astype(np.float64) / draw.temperature)
+
+    least = _kth_largest(logits, draw.top_k) if draw.top_k else -np.inf
     if draw.top_p < 1:
-        descending = np.sort(chances[chances > 0])[::-1]
-        cumulative = descending.cumsum()
-        chances[chances < descending[cumulative.searchsorted(draw.top_p * cumulative[-1])]] = 0
-    return chances
+        descending = np.sort(logits[logits >= least])[::-1]
+        cumulative = chances(descending).cumsum()
+        least = descending[cumulative.searchsorted(draw.top_p * cumulative[-1])]
+    return chances(logits) * (logits >= least)
 
 
 def _kth_largest(values: np.ndarray, k: int) -> float:

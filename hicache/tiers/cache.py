@@ -35,7 +35,11 @@ class Lease:
     path: list[Node]
     pages: list[int]
     hits: Hits = field(default_factory=Hits)
-    restore: Restore | None = None  # until it ends, `hits` is not final and the pages are not ready
+    restore: Restore | None = None
+
+    @property
+    def usable(self) -> bool:
+        return not self.restore or self.restore.usable
 
 
 class TieredCache:

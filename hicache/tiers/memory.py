@@ -1,7 +1,7 @@
 """The bytes behind a pool, and copies between them."""
 
 import mmap
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, Future
 from typing import Protocol
 
@@ -22,11 +22,19 @@ class PageMemory(Protocol):
 
     def read(self, pages: Sequence[int], out: np.ndarray) -> None: ...
 
-    def write(self, pages: Sequence[int], data: np.ndarray) -> None: ...
-
 
 class DeviceMemory(PageMemory, Protocol):
     """Copies return at once; a future says when the pages may be reused."""
+
+    steps_await_loads: bool  # whether a step may be launched on pages that are still being loaded
+
+    def fence(self) -> Callable[[], None]:
+        """The result blocks until the device has finished all that it has been given so far."""
+
+    def new_buffer(self, page_count: int) -> np.ndarray:
+        """Rows that `read`, `write` and direct I/O can all use."""
+
+    def write(self, pages: Sequence[int], data: np.ndarray) -> None: ...
 
     def copy(self, source: int, target: int) -> None:
         """Within the device, ahead of the next step."""
@@ -48,18 +56,29 @@ class RamPages:
         for row, page in zip(out, pages, strict=True):
             row[:] = self.rows[page]
 
-    def write(self, pages: Sequence[int], data: np.ndarray) -> None:
-        self.rows[list(pages)] = data
+    def ensure_resident(self, page_count: int) -> None:
+        """Make the first pages ready for the device's copies. Plain RAM always is."""
 
 
 class CpuDevicePages(RamPages):
     """On a CPU the device pool is RAM too, and a thread stands in for the copy engine."""
+
+    steps_await_loads = False
 
     def __init__(self, layout: PageLayout, capacity: int, copier: Executor) -> None:
         super().__init__(layout, capacity)
         self._copier = copier
         # In a virtual machine, touching new memory can take longer than reading it from disk.
         self.rows.reshape(-1)[: _PREFAULT_BYTES : mmap.PAGESIZE] = 0
+
+    def fence(self) -> Callable[[], None]:
+        return lambda: None  # a step has ended by the time it returns
+
+    def new_buffer(self, page_count: int) -> np.ndarray:
+        return aligned_rows(page_count, self.layout.page_bytes)
+
+    def write(self, pages: Sequence[int], data: np.ndarray) -> None:
+        self.rows[list(pages)] = data
 
     def copy(self, source: int, target: int) -> None:
         _copy(self, [source], self, [target])

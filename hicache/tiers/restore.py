@@ -52,9 +52,15 @@ class Restore:
         self._read: Read | None = None
         self._load: Future[None] | None = None
         if storage and stored_keys:
-            self._read = storage.start_read(stored_keys, device.memory, targets[len(host_nodes) :])
+            self._read = storage.start_read(stored_keys, targets[len(host_nodes) :])
         else:
             self._copy_from_memory()
+
+    @property
+    def usable(self) -> bool:
+        """Whether `hits` is final and a step may be launched on the pages."""
+        loaded = not self._load or self._load.done() or self._placement.device.memory.steps_await_loads
+        return loaded and not self._read
 
     def poll(self) -> bool:
         """Move on as far as possible; returns whether the restore has ended."""

@@ -18,9 +18,8 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from hicache.layout import PageLayout
 from hicache.radix.tree import Node
-from hicache.tiers.memory import PageMemory, aligned_rows
+from hicache.tiers.memory import DeviceMemory
 from hicache.tiers.stores.protocol import Checksums, Run, Store, Usage
 from hicache.tiers.tier import Pins, Slot
 
@@ -76,8 +75,8 @@ class Read:
     """Fills `pages` with as many of the leading `keys` as the store has."""
 
     keys: list[bytes]
-    memory: PageMemory
     pages: list[int]
+    fence: Callable[[], None]  # a step that was under way may still use the pages
     run_starts: Iterator[int]  # shared by the threads
     progress_s: float
     found_end: int = field(default=1 << 62)  # no run from here on is worth reading
@@ -119,18 +118,19 @@ class StorageTier:
     def __init__(
         self,
         store: Store,
-        layout: PageLayout,
+        device: DeviceMemory,
         readers: Executor,
         writer: Executor,
         wake: Callable[[], None],
         clock_s: Callable[[], float] = time.monotonic,
     ) -> None:
         """`writer` must run its jobs in order, which is what puts parents before their children."""
-        self.run_pages = min(max(_RUN_BYTES // layout.page_bytes, 1), _MAX_RUN_PAGES)
+        self.run_pages = min(max(_RUN_BYTES // device.layout.page_bytes, 1), _MAX_RUN_PAGES)
         self.counters = _Counters()
         self.writes: deque[Write] = deque()
         self._store = store
-        self._layout = layout
+        self._device = device
+        self._layout = device.layout
         self._readers = readers
         self._writer = writer
         self._wake = wake
@@ -145,9 +145,9 @@ class StorageTier:
     def touch(self, key: bytes) -> None:
         self._store.touch(key)
 
-    def start_read(self, keys: list[bytes], memory: PageMemory, pages: list[int]) -> Read:
+    def start_read(self, keys: list[bytes], pages: list[int]) -> Read:
         starts = range(0, len(keys), self.run_pages)
-        read = Read(keys, memory, pages, iter(starts), self._clock_s())
+        read = Read(keys, pages, self._device.fence(), iter(starts), self._clock_s())
         self._stuck_reads = [future for future in self._stuck_reads if not future.done()]
         if len(self._stuck_reads) >= READER_THREADS:
             self._fault("every reader is stuck")
@@ -209,9 +209,6 @@ class StorageTier:
             **vars(self.counters),
         }
 
-    def close(self) -> Future[None]:
-        return self._submit(self._writer, self._store.close)
-
     def _drop_writes(self) -> None:
         while self.writes:
             write = self.writes.pop()
@@ -240,8 +237,10 @@ class StorageTier:
             good = self._count_intact(keys, buffer, self._store.read(keys, buffer))
             if good < len(keys):
                 read.found_end = min(read.found_end, start + good)
-            if good and read.gate.attempt(partial(read.memory.write, read.pages[start : start + good], buffer[:good])):
-                read.arrived.update(range(start, start + good))
+            if good:
+                read.fence()
+                if read.gate.attempt(partial(self._device.write, read.pages[start : start + good], buffer[:good])):
+                    read.arrived.update(range(start, start + good))
                 self._store.touch(keys[good - 1])
             read.progress_s = self._clock_s()
 
@@ -272,7 +271,7 @@ class StorageTier:
 
     def _buffer(self) -> np.ndarray:
         if not hasattr(self._buffers, "rows"):
-            self._buffers.rows = aligned_rows(self.run_pages, self._layout.page_bytes)
+            self._buffers.rows = self._device.new_buffer(self.run_pages)
         rows: np.ndarray = self._buffers.rows
         return rows
 

@@ -5,7 +5,7 @@ from starlette.testclient import TestClient
 
 from hicache import AsyncEngine
 from hicache.api import http as http_module
-from hicache.engine.runner import CpuRunner
+from hicache.engine.platforms.cpu import CpuRunner
 from hicache.server import create_app
 
 

@@ -1,14 +1,17 @@
 import asyncio
+import gc
 import json
 import shutil
 import subprocess
 import sys
 
 import pytest
+import torch
 from safetensors.torch import load_file, save_file
 
 from hicache import AsyncEngine, ConfigError, EngineError, OverloadedError, RequestError, Result, SamplingParams
-from hicache.engine.runner import CpuRunner
+from hicache.engine.platforms.cpu import CpuRunner
+from hicache.tiers.memory import CpuDevicePages
 from tests.checkpoints import PAGE_BYTES, random_tokens
 
 GREEDY = SamplingParams(max_tokens=40, temperature=0, ignore_eos=True, logprobs=1)
@@ -135,3 +138,34 @@ def test_write_back_is_flushed_at_exit_without_a_close(start, tiny_model, tmp_pa
     )
     subprocess.run([sys.executable, "-c", program, tiny_model, tmp_path / "store"], check=True)
     assert start().generate("a" * 100, GREEDY)[0].cached_tokens == 96
+
+
+def test_dummy_weights_need_only_a_config(start, tiny_model, tmp_path):
+    (tmp_path / "model").mkdir()
+    shutil.copy(tiny_model / "config.json", tmp_path / "model")
+    messages = [{"role": "user", "content": "Hello, there"}]
+    with start(tmp_path / "model", load_format="dummy") as engine:
+        first = engine.chat(messages, GREEDY)
+    second = start(tmp_path / "model", load_format="dummy").chat(messages, GREEDY)
+    assert (second.cached_tokens, second.logprobs) == (16, first.logprobs)
+    assert start().chat(messages, GREEDY).cached_tokens == 0, "made-up weights share no pages with real ones"
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
+def test_cuda_without_a_gpu_is_refused(start):
+    with pytest.raises(ConfigError, match="GPU"):
+        start(device="cuda")
+
+
+def test_closing_gives_the_memory_back(start, eventually):
+    def pools():
+        return sum(type(thing) is CpuDevicePages for thing in gc.get_objects())
+
+    gc.collect()
+    before, engine = pools(), start()
+    engine.generate("a" * 100, GREEDY)
+    assert pools() == before + 1
+    engine.close()
+    eventually(lambda: pools() == before)
+    with pytest.raises(EngineError, match="closed"):
+        engine.generate("a")

@@ -28,7 +28,7 @@ def scheduler_with(*prompts):
 def run_step(scheduler):
     step = scheduler.plan()
     scheduler.commit(step, [Outcome(True, [Sample(0)] * span.wants_logits) for span in step.plan.spans])
-    return {sequence: len(span.tokens) for sequence, span in zip(step.sequences, step.plan.spans, strict=True)}
+    return {seat.sequence: len(span.tokens) for seat, span in zip(step.seats, step.plan.spans, strict=True)}
 
 
 def test_a_long_prefill_stalls_nobody():

@@ -11,7 +11,7 @@ from tests.checkpoints import SMOLLM, random_tokens
 
 @pytest.fixture(scope="module")
 def tokenizer():
-    return Tokenizer(find_folder(SMOLLM, None, TOKENIZER_FILES))
+    return Tokenizer.load(find_folder(SMOLLM, None, TOKENIZER_FILES))
 
 
 def test_chats_encode_as_in_transformers(tokenizer):
@@ -34,12 +34,12 @@ def test_token_bytes_join_to_the_text(tokenizer):
 
 def test_a_chat_template_file_reads_the_same_with_a_byte_order_mark(tiny_model, tmp_path):
     (tmp_path / "template.jinja").write_bytes(b"\xef\xbb\xbfQ:\r\n{{ messages[0].content }}")
-    tokenizer = Tokenizer(tiny_model, str(tmp_path / "template.jinja"))
+    tokenizer = Tokenizer.load(tiny_model, str(tmp_path / "template.jinja"))
     assert tokenizer.decode(tokenizer.encode_chat([{"role": "user", "content": "x"}], 100)) == "Q:\nx"
 
 
 def test_pieces_join_to_the_whole_text_even_for_broken_characters(tiny_model):
-    tokenizer = Tokenizer(tiny_model)
+    tokenizer = Tokenizer.load(tiny_model)
     for seed in range(100):
         tokens = random_tokens(10, seed) + [1] + tokenizer.encode("é🌍", 100) + random_tokens(5, -seed)
         detokenizer = Detokenizer(tokenizer, [])

@@ -1,30 +1,61 @@
-"""Runs one small forward pass on a back end and on the reference."""
+"""Small forward passes that any back end can run."""
 
 import random
+from collections.abc import Callable
+from dataclasses import dataclass
 
 import torch
 
-from hicache.kernels.interface import Linear, Span, StepLimits
+from hicache.kernels.interface import Attention, Linear, Norm, Rope, Span, StepLimits
 from hicache.layout import PageLayout
 
 LIMITS = StepLimits(tokens=320, sequences=320, context_tokens=1024)
 POOL_PAGES = 200
 TOKENS = 64  # each stands for one random row
+WIDTH = 83  # fits no vector
+
+
+@dataclass
+class Case:
+    """`build(backend)` returns f(ops, x), whose last rows the step reports."""
+
+    width: int
+    build: Callable
+    table: torch.Tensor | None = None
+    kv_heads: int = 1
+    head_dim: int = 16
+    page_size: int = 16
+
+    def layout(self, dtype):
+        return PageLayout(2, self.kv_heads, self.head_dim, self.page_size, dtype)
+
+    def forward(self, backend):
+        table = backend.pack(Linear(random_tensor(TOKENS, self.width, seed=1) if self.table is None else self.table))
+        body = self.build(backend)
+        return lambda ops: ops.last_rows(body(ops, ops.embed(table)))
+
+
+def attention_case(heads=6, kv_heads=2, head_dim=64, page_size=16, qk_norm=False, window=None, table=None):
+    rope = Rope(tuple(1000 ** (-2 * k / head_dim) for k in range(head_dim // 2)), magnitude=1.1)
+    norms = [Norm(random_tensor(head_dim, seed=seed), 1e-3) for seed in (4, 5) if qk_norm]
+    attention, width = Attention(1, heads, rope, window, *norms), (heads + 2 * kv_heads) * head_dim
+    return Case(width, lambda _: lambda ops, x: ops.attend(x, attention), table, kv_heads, head_dim, page_size)
+
+
+def bind(backend, case):
+    """A step and its pages in RAM, which start as NaN."""
+    layout = case.layout(backend.kv_dtype)
+    pages = torch.zeros((POOL_PAGES + 1, layout.page_bytes), dtype=torch.uint8)[:-1]
+    step = backend.prepare(case.forward(backend), layout, pages, LIMITS)
+    return step, pages.fill_(255)
 
 
 def random_tensor(*shape, seed, dtype=torch.float32):
     return torch.randn(shape, generator=torch.Generator().manual_seed(seed)).to(dtype)
 
 
-def bind(backend, width, build, kv_heads=1, head_dim=16, page_size=16, table=None):
-    """`build(backend)` returns f(ops, x), whose last rows the step reports. Pages start as NaN."""
-    table = backend.pack(Linear(random_tensor(TOKENS, width, seed=1) if table is None else table))
-    body = build(backend)
-    layout = PageLayout(2, kv_heads, head_dim, page_size, backend.kv_dtype)
-    pages = torch.zeros((POOL_PAGES + 1, layout.page_bytes), dtype=torch.uint8)[:-1]
-    step = backend.prepare(lambda ops: ops.last_rows(body(ops, ops.embed(table))), layout, pages, LIMITS)
-    pages.fill_(255)
-    return step, pages
+def projection(outputs, seed, dtype=torch.bfloat16, scale=0.2, inputs=WIDTH):
+    return Linear(scale * random_tensor(outputs, inputs, seed=seed, dtype=dtype), random_tensor(outputs, seed=seed))
 
 
 def single_rows(count):

@@ -4,25 +4,30 @@ import pytest
 import torch
 
 from hicache.kernels.cpu.backend import CpuBackend
-from hicache.kernels.interface import Attention, Linear, Norm, Rope
+from hicache.kernels.interface import Norm
 from hicache.kernels.reference import ReferenceBackend
-from tests.kernels.harness import TOKENS, bind, random_tensor, sequence, single_rows, span
-
-WIDTH = 83  # fits no vector
+from tests.kernels.harness import (
+    TOKENS,
+    WIDTH,
+    Case,
+    attention_case,
+    bind,
+    projection,
+    random_tensor,
+    sequence,
+    single_rows,
+    span,
+)
 
 
 def assert_like_reference(build, rows=(1, 2, 3, 5, 11, 12, 31, 300), **options):
-    step, _ = bind(CpuBackend(threads=3), WIDTH, build, **options)
-    reference, _ = bind(ReferenceBackend(), WIDTH, build, **options)
+    step, _ = bind(CpuBackend(threads=3), Case(WIDTH, build, **options))
+    reference, _ = bind(ReferenceBackend(), Case(WIDTH, build, **options))
     expected = reference(single_rows(max(rows))).logits
     largest = step(single_rows(max(rows))).logits.clone()
     torch.testing.assert_close(largest, expected, atol=1e-4, rtol=1e-4)
     for count in rows:
         assert torch.equal(step(single_rows(count)).logits, largest[:count]), "a row depends on its batch"
-
-
-def projection(outputs, seed, dtype=torch.bfloat16, scale=0.2):
-    return Linear(scale * random_tensor(outputs, WIDTH, seed=seed, dtype=dtype), random_tensor(outputs, seed=seed))
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
@@ -56,17 +61,20 @@ def test_rms_norm():
     assert_like_reference(lambda backend: lambda ops, x: ops.rms_norm(x, norm))
 
 
-def bind_attention(backend, heads=6, kv_heads=2, head_dim=64, page_size=16, qk_norm=False, table=None):
-    rope = Rope(tuple(1000 ** (-2 * k / head_dim) for k in range(head_dim // 2)), magnitude=1.1)
-    norms = [Norm(random_tensor(head_dim, seed=seed), 1e-3) for seed in (4, 5) if qk_norm]
-    attention = Attention(1, heads, rope, *norms)
-    width = (heads + 2 * kv_heads) * head_dim
-    return bind(backend, width, lambda _: lambda ops, x: ops.attend(x, attention), kv_heads, head_dim, page_size, table)
+def bind_attention(backend, **shape):
+    return bind(backend, attention_case(**shape))
 
 
 @pytest.mark.parametrize(
     "shape",
-    [{}, {"page_size": 48, "qk_norm": True}, {"heads": 3, "kv_heads": 3, "head_dim": 20, "qk_norm": True}],
+    [
+        {},
+        {"window": 1},
+        {"window": 100},
+        {"window": 300},
+        {"page_size": 48, "qk_norm": True},
+        {"heads": 3, "kv_heads": 3, "head_dim": 20, "qk_norm": True},
+    ],
     ids=str,
 )
 def test_attention_and_rope(shape):
@@ -86,12 +94,13 @@ def test_attention_and_rope(shape):
     torch.testing.assert_close(written, expected, atol=1e-5, rtol=1e-3, equal_nan=True)
 
 
-def test_attention_is_the_same_in_any_chunk_or_thread():
+@pytest.mark.parametrize("window", [None, 70])
+def test_attention_is_the_same_in_any_chunk_or_thread(window):
     tokens, pages = sequence(800, 0)
-    one_by_one, _ = bind_attention(CpuBackend(threads=1))
+    one_by_one, _ = bind_attention(CpuBackend(threads=1), window=window)
     expected = [one_by_one([span(tokens, pages, end - 1, end)]).logits.clone() for end in range(1, 801)]
     for seed in range(8):
-        step, _ = bind_attention(CpuBackend(threads=1 + seed % 4))
+        step, _ = bind_attention(CpuBackend(threads=1 + seed % 4), window=window)
         generator, start = random.Random(seed), 0
         while start < len(tokens):
             end = min(start + generator.choice([1, 5, 17, 32, 33, 100, 300]), len(tokens))
@@ -121,5 +130,5 @@ def test_overflow_is_reported_for_its_own_span_only(column):
     table[7, column] = 1e6
     step, _ = bind_attention(CpuBackend(threads=2), table=table)
     output = step([span([1, 2], [5], 0, 2), span([7, 2], [3], 0, 2)])
-    assert output.finite == [True, False]
+    assert output.finite.tolist() == [True, False]
     assert output.logits[0].isfinite().all()

@@ -1,7 +1,13 @@
+import math
+
 import pytest
 import torch
 
 from hicache import ConfigError, SamplingParams
+from hicache.config import ModelConfig
+from hicache.engine.model import ModelInfo
+from hicache.kernels.reference import ReferenceBackend
+from hicache.models.decoder import Decoder
 from tests.checkpoints import assert_matches_transformers, random_tokens, save_checkpoint
 
 PARAMS = SamplingParams(max_tokens=16, temperature=0, logprobs=5, ignore_eos=True)
@@ -13,6 +19,12 @@ CHECKPOINTS = {
     "linear": {"rope_parameters": {"rope_type": "linear", "rope_theta": 10000.0, "factor": 4.0}},
     "llama3": {"rope_parameters": {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0, **SCALED}},
     "qwen3": {"model_type": "qwen3"},
+    "qwen3 with windows": {
+        "model_type": "qwen3",
+        "use_sliding_window": True,
+        "sliding_window": 70,
+        "max_window_layers": 1,
+    },
     "qwen3 with yarn": {"model_type": "qwen3", "rope_parameters": {"rope_type": "yarn", **SCALED}},
 }
 
@@ -36,3 +48,13 @@ def test_a_tiny_checkpoint_matches_transformers(start, tmp_path, name):
 def test_what_we_lack_is_refused_by_name(start, tmp_path, settings, cause):
     with pytest.raises(ConfigError, match=cause):
         start(save_checkpoint(tmp_path / "model", **settings))
+
+
+@pytest.mark.parametrize(("name", "parameters"), [("Llama-3.1-8B", 8_030_261_248), ("Qwen3-0.6B", 596_049_920)])
+def test_built_in_shapes_have_the_published_sizes(name, parameters):
+    sizes = []
+    spec = ModelInfo.load(ModelConfig(model=name, load_format="dummy")).spec
+    Decoder(
+        spec, lambda _, shape: sizes.append(math.prod(shape)) or torch.empty(shape, device="meta"), ReferenceBackend()
+    )
+    assert sum(sizes) == parameters

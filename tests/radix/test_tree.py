@@ -65,3 +65,8 @@ def test_pages_in_use_or_kept_stay_until_let_go():
     frequent[0].users = 0
     order.reconsider(frequent[0])
     assert order.pop(9) == [frequent[0], *recent[::-1]]
+
+
+def test_keys_never_change():
+    """Stored pages are found by these."""
+    assert page_keys(NAMESPACE.root, [1, 2, 3, 4], 2)[-1].hex()[:16] == "c407998a0e48e9ba"

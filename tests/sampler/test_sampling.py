@@ -3,6 +3,7 @@ import pytest
 import torch
 from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
+from hicache.sampler import batched
 from hicache.sampler.cpu import sample, weights
 from hicache.sampler.draw import Draw, keyed_uniform
 
@@ -31,3 +32,17 @@ def test_draws_follow_the_chances():
 @pytest.mark.parametrize("uniform", [0, 1 - 2**-53])
 def test_extreme_settings_pick_the_best_token(settings, uniform):
     assert sample(np.array([1, 3, 2], np.float32), Draw(*settings, uniform, 20)).token == 1
+
+
+def test_the_batched_sampler_picks_the_same_tokens():
+    generator = np.random.default_rng(0)
+    logits = 3 * generator.standard_normal((300, 500), np.float32)
+    logits[::3] = logits[::3].round()  # ties
+    logits[7, 9] = np.nan
+    options = [0, 1e-320, 0.7, 1.5, 1e300], [0, 1, 30, 10**30], [0, 0.8, 1], np.linspace(0, 0.999), [None, 0, 4]
+    draws = [Draw(*(values[generator.integers(len(values))] for values in options)) for _ in logits]
+    drawn = batched.sample(torch.from_numpy(logits), draws, torch.from_numpy).samples(draws)
+    assert drawn.pop(7) is None
+    for got, want in zip(drawn, filter(None, map(sample, logits, draws)), strict=True):
+        assert (got.token, got.logprob) == (want.token, pytest.approx(want.logprob, abs=1e-5))
+        assert [top[1] for top in got.top_logprobs] == pytest.approx([top[1] for top in want.top_logprobs], abs=1e-5)

@@ -42,6 +42,7 @@ _FIRST_ROW, _ROW_COUNT, _TABLE, _FIRST_SEGMENT, _END_SEGMENT = range(ITEM_WORDS)
 _PEAK, _TOTAL, PARTIAL_VALUES = 0, 1, LANES
 _PARTIAL_STRIDE = PARTIAL_VALUES + MAX_HEAD_DIM
 _PARTIALS_FLOATS = TILE_HEIGHT * _PARTIAL_STRIDE
+_NEVER = np.float32(-1e30)  # a score with no weight; unlike infinity it can be subtracted from itself
 _SCORES_STRIDE = SEGMENT_TOKENS + LANES  # not a power of two, which would crowd one cache set
 _SCORES_FLOATS = TILE_HEIGHT * _SCORES_STRIDE
 
@@ -65,8 +66,11 @@ def _score(
 
 
 @subroutine
-def _weigh(scores: Pointer, visible: int, tokens: int, partial: Pointer) -> None:
-    """Turn a row's scores into weights, zero from `visible` up to `tokens`."""
+def _weigh(scores: Pointer, reach: int, window: int, tokens: int, partial: Pointer) -> None:
+    """Turn `tokens` scores into weights, for a row that sees the `window` tokens before `reach`."""
+    visible = min(reach, SEGMENT_TOKENS)
+    for token in range(min(reach - window, visible)):
+        scores[token] = _NEVER
     whole = (visible - 1) // LANES * LANES
     peaks = keep_first(load(scores + whole), visible - whole, -np.inf)
     for token in range(0, whole, LANES):
@@ -110,6 +114,14 @@ def _mix(
 
 
 @subroutine
+def _clear(partial: Pointer, head_dim: int) -> None:
+    """The partial of a segment outside the window: folding it changes nothing."""
+    for k in range(0, PARTIAL_VALUES + head_dim, LANES):
+        store(partial + k, zeros(1, LANES))
+    partial[_PEAK] = _NEVER
+
+
+@subroutine
 def _fold(state: Pointer, partial: Pointer, head_dim: int, is_first: bool) -> None:
     if is_first:
         for k in range(0, PARTIAL_VALUES + head_dim, LANES):
@@ -141,6 +153,7 @@ def attention(
     head_stride: int,
     slots: Pointer,
     slot_stride: int,
+    window: int,
 ) -> None:
     """A task is one item for one KV head. `slots` is [slots, heads, slot_stride] partials."""
     scores, partials = stack_floats(_SCORES_FLOATS), stack_floats(_PARTIALS_FLOATS)
@@ -157,17 +170,23 @@ def attention(
                 first_row += 1
             for first in range(first_row * group, end_query, TILE_HEIGHT):
                 height = min(TILE_HEIGHT, end_query - first)
-                tokens = min(SEGMENT_TOKENS, positions[(first + height - 1) // group] + 1 - start)
-                _score(height, head_queries + first * head_dim, head_dim, head_kv, blocks, tokens, scores)
-                for index in range(height):
-                    visible = min(SEGMENT_TOKENS, positions[(first + index) // group] + 1 - start)
-                    _weigh(scores + index * _SCORES_STRIDE, visible, tokens, partials + index * _PARTIAL_STRIDE)
-                _mix(height, scores, head_dim, head_kv, blocks, tokens, partials)
+                if positions[first // group] - window < start + SEGMENT_TOKENS - 1:
+                    tokens = min(SEGMENT_TOKENS, positions[(first + height - 1) // group] + 1 - start)
+                    _score(height, head_queries + first * head_dim, head_dim, head_kv, blocks, tokens, scores)
+                    for index in range(height):
+                        reach = positions[(first + index) // group] + 1 - start
+                        _weigh(
+                            scores + index * _SCORES_STRIDE, reach, window, tokens, partials + index * _PARTIAL_STRIDE
+                        )
+                    _mix(height, scores, head_dim, head_kv, blocks, tokens, partials)
                 for index in range(height):
                     row, member = divmod(first + index, group)
                     slot = row_slots[row] + item[_FIRST_SEGMENT]
                     state = slots + ((slot * kv_heads + kv_head) * group + member) * slot_stride
-                    _fold(state, partials + index * _PARTIAL_STRIDE, head_dim, segment == item[_FIRST_SEGMENT])
+                    partial = partials + index * _PARTIAL_STRIDE
+                    if positions[row] - window >= start + SEGMENT_TOKENS - 1:
+                        _clear(partial, head_dim)
+                    _fold(state, partial, head_dim, segment == item[_FIRST_SEGMENT])
 
 
 def attention_merge(

@@ -21,6 +21,8 @@ from hicache.kernels.interface import Attention, Forward, Linear, Norm, Span, St
 from hicache.layout import PageLayout, round_up
 from hicache.system import reserve_memory
 
+_NO_WINDOW = 1 << 62
+
 
 class CpuBackend:
     numerics = "cpu-1"
@@ -51,7 +53,7 @@ class CpuBackend:
             extents = batch.extents.tolist()
             program.run(extents)
             finite = [not batch.overflowed[span_rows].any() for span_rows in rows]
-            return StepOutput(logits[: extents[result.axis]], finite)
+            return StepOutput(logits[: extents[result.axis]], torch.tensor(finite))
 
         step([Span([0], 0, [0], wants_logits=True)])  # starts the threads and touches the buffers
         return step
@@ -123,7 +125,7 @@ class _Recorder:
             attention_kernels.attention,
             Grid(ITEM_AXIS, parts=layout.kv_heads),
             *(batch.items, batch.extents[TOKEN_AXIS:], batch.positions, batch.row_slots, batch.tables),
-            *(*shape, queries.memory, *kv, slots.memory, slot_stride),
+            *(*shape, queries.memory, *kv, slots.memory, slot_stride, attention.window or _NO_WINDOW),
         )
         self._record(
             attention_kernels.attention_merge,

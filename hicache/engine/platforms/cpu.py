@@ -1,0 +1,54 @@
+"""Running on the CPU."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+
+from hicache import system
+from hicache.engine.plan import Outcome, Plan, Runner
+from hicache.engine.platforms.interface import DeviceRoom
+from hicache.kernels.cpu.backend import CpuBackend
+from hicache.kernels.interface import Backend, Forward, Step, StepLimits
+from hicache.layout import PageLayout
+from hicache.sampler.cpu import sample
+from hicache.tiers.memory import CpuDevicePages, DeviceMemory, RamPages
+from hicache.tiers.workers import Workers
+
+
+class CpuRunner:
+    overlaps_steps = False  # planning would take a core from the kernels
+
+    def __init__(self, step: Step) -> None:
+        self._step = step
+
+    def launch(self, plan: Plan) -> Callable[[], list[Outcome]]:
+        output = self._step(plan.spans)
+        outcomes = plan.outcomes(output.finite.tolist(), map(sample, output.logits.numpy(), plan.draws))
+        return lambda: outcomes
+
+
+class CpuPlatform:
+    torch_device = torch.device("cpu")
+    device_name = "CPU"
+    default_step_tokens = 512
+    default_sequences = 64
+
+    def __init__(self, threads: int | None, cleanup: ExitStack) -> None:
+        self.backend: Backend[Any] = CpuBackend(threads or system.allowed_cores())
+        cleanup.callback(self.backend.close)
+        self._copier = cleanup.enter_context(Workers(1, "hicache-copy"))
+
+    def measure_room(self, forward: Forward[Any], layout: PageLayout, limits: StepLimits) -> DeviceRoom:
+        available_bytes = system.available_memory_bytes()
+        return DeviceRoom(available_bytes // 4, available_bytes, is_ram=True)
+
+    def start(
+        self, forward: Forward[Any], layout: PageLayout, limits: StepLimits, capacity: int
+    ) -> tuple[Runner, DeviceMemory]:
+        pages = CpuDevicePages(layout, capacity, self._copier)
+        return CpuRunner(self.backend.prepare(forward, layout, pages.tensor, limits)), pages
+
+    def host_pool(self, layout: PageLayout, capacity: int) -> RamPages:
+        return RamPages(layout, capacity)

@@ -1,0 +1,103 @@
+"""Running on an NVIDIA GPU."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+
+from hicache import progress
+from hicache.engine.plan import Outcome, Plan, Runner
+from hicache.engine.platforms.cuda_check import check_kernels
+from hicache.engine.platforms.interface import DeviceRoom
+from hicache.kernels.cuda.backend import CudaBackend, CudaStep
+from hicache.kernels.cuda.device import CudaDevice
+from hicache.kernels.interface import Backend, Forward, Span, StepLimits
+from hicache.layout import PageLayout, ceil_div
+from hicache.models.spec import ModelSpec
+from hicache.sampler import batched
+from hicache.sampler.draw import Draw
+from hicache.sampler.params import MAX_LOGPROBS
+from hicache.tiers.cuda import CudaPages, PinnedPages
+from hicache.tiers.memory import DeviceMemory, RamPages
+from hicache.tiers.workers import Workers
+
+_RESERVE_BYTES = 1 << 30  # for graphs, kernels that load later, and the allocator's fragments
+_POOL_SHARE = 0.95
+_COSTLIEST_DRAW = Draw(temperature=1.0, top_k=2, top_p=0.5, uniform=0.5, logprobs=MAX_LOGPROBS)
+
+
+class CudaRunner:
+    overlaps_steps = True
+
+    def __init__(self, device: CudaDevice, step: CudaStep, pages: CudaPages) -> None:
+        self._device = device
+        self._step = step
+        self._pages = pages
+
+    def launch(self, plan: Plan) -> Callable[[], list[Outcome]]:
+        device, layer_loads = self._device, self._pages.take_layer_loads()
+        on_host: list[torch.Tensor] = []
+
+        def work() -> None:
+            output = self._step(plan.spans, layer_loads)
+            on_host.append(device.download(output.finite))
+            if plan.draws:
+                drawn = batched.sample(output.logits, plan.draws, device.upload)
+                self._step.drawn[: len(plan.draws)] = drawn.tokens
+                on_host.extend(map(device.download, drawn))
+
+        done = device.compute.submit(work)
+
+        def wait() -> list[Outcome]:
+            done.synchronize()
+            finite, *drawn = on_host
+            return plan.outcomes(finite.tolist(), batched.Drawn(*drawn).samples(plan.draws) if drawn else [])
+
+        return wait
+
+
+class CudaPlatform:
+    default_step_tokens = 8192
+    default_sequences = 256
+
+    def __init__(self, spec: ModelSpec, weights_dtype: torch.dtype, page_size: int, cleanup: ExitStack) -> None:
+        self._device = CudaDevice()
+        self.torch_device, self.device_name = self._device.torch_device, self._device.name
+        self._backend = CudaBackend(self._device, torch.float16 if weights_dtype == torch.float16 else torch.bfloat16)
+        self.backend: Backend[Any] = self._backend
+        cleanup.callback(self._backend.close)
+        self._watchers = cleanup.enter_context(Workers(2, "hicache-events"))
+        with progress.if_slow("Compiling and checking the GPU kernels", after_s=3):
+            check_kernels(self._device, self._backend, spec, page_size, self._watchers)
+
+    def measure_room(self, forward: Forward[Any], layout: PageLayout, limits: StepLimits) -> DeviceRoom:
+        """Run the largest step. torch keeps the memory that it took, so what is then free is the pool's."""
+        self._device.release_cached_memory()
+        pages = CudaPages(self._device, layout, 1, self._watchers)
+        runner = CudaRunner(self._device, self._backend.prepare(forward, layout, pages.tensor, limits), pages)
+        runner.launch(_largest_plan(layout, limits))()
+        most_bytes = max(self._device.free_bytes() - _RESERVE_BYTES, 0)
+        return DeviceRoom(int(most_bytes * _POOL_SHARE), most_bytes, is_ram=False)
+
+    def start(
+        self, forward: Forward[Any], layout: PageLayout, limits: StepLimits, capacity: int
+    ) -> tuple[Runner, DeviceMemory]:
+        self._device.release_cached_memory()
+        pages = CudaPages(self._device, layout, capacity, self._watchers)
+        step = self._backend.prepare(forward, layout, pages.tensor, limits)
+        step.capture_graphs()
+        runner = CudaRunner(self._device, step, pages)
+        runner.launch(_largest_plan(layout, limits))()  # capturing emptied torch's cache; take the memory back
+        return runner, pages
+
+    def host_pool(self, layout: PageLayout, capacity: int) -> RamPages:
+        return PinnedPages(self._device, layout, capacity)
+
+
+def _largest_plan(layout: PageLayout, limits: StepLimits) -> Plan:
+    """As many tokens and sequences as a step may have, all on page 0."""
+    sequences = min(limits.sequences, limits.tokens)
+    length = min(limits.tokens // sequences, limits.context_tokens)
+    span = Span([0] * length, 0, [0] * ceil_div(length, layout.page_size), wants_logits=True)
+    return Plan([span] * sequences, [_COSTLIEST_DRAW] * sequences)

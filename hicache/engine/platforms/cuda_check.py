@@ -1,0 +1,73 @@
+"""A start-up check, so that a broken driver or compiler gives an error and never wrong text."""
+
+from concurrent.futures import Executor
+from dataclasses import replace
+
+import torch
+
+from hicache.errors import ConfigError
+from hicache.kernels.cuda.backend import CudaBackend
+from hicache.kernels.cuda.device import CudaDevice
+from hicache.kernels.interface import Span, StepLimits
+from hicache.kernels.reference import ReferenceBackend
+from hicache.layout import PageLayout, ceil_div
+from hicache.loader.dummy import DummySource
+from hicache.models.decoder import Decoder
+from hicache.models.spec import ModelSpec
+from hicache.tiers.cuda import CudaPages, PinnedPages
+
+_TOLERANCE = 0.05  # of the logits' norm: several times bfloat16's rounding, and far below any real fault
+_TOKENS = 150
+_SMALL = 128
+
+
+def check_kernels(
+    device: CudaDevice, backend: CudaBackend, spec: ModelSpec, page_size: int, watchers: Executor
+) -> None:
+    try:
+        error = _worst_error(device, backend, spec, page_size, watchers)
+    except ConfigError:
+        raise
+    except Exception as failure:  # Triton's compiler, its C compiler and the driver each have their own kinds
+        reason = (str(failure).strip() or repr(failure)).splitlines()[-1]
+        raise ConfigError(
+            f"the GPU kernels do not run on {device.name} (--device cpu avoids them): {reason}"
+        ) from failure
+    if not error < _TOLERANCE:
+        raise ConfigError(
+            f"the GPU kernels give wrong results on {device.name} (relative error {error:.2g}); "
+            "check the driver and the versions of torch and Triton, or use --device cpu"
+        )
+
+
+def _worst_error(
+    device: CudaDevice, backend: CudaBackend, spec: ModelSpec, page_size: int, watchers: Executor
+) -> float:
+    """Prefill, a round trip through the host, and decode, on one small layer with the model's own heads."""
+    spec = replace(spec, layers=1, vocab_size=_SMALL, hidden_size=_SMALL, mlp_size=_SMALL)
+    layout = PageLayout(1, spec.kv_heads, spec.head_dim, page_size, backend.kv_dtype)
+    limits, count = StepLimits(_TOKENS, 2, _TOKENS), ceil_div(_TOKENS, layout.page_size)
+    read = DummySource(backend.kv_dtype, torch.device("cpu"), "CPU").read
+
+    reference_backend = ReferenceBackend(backend.kv_dtype)
+    reference_pages = torch.zeros(2 * count, layout.page_bytes, dtype=torch.uint8)
+    reference = reference_backend.prepare(Decoder(spec, read, reference_backend), layout, reference_pages, limits)
+    pages, host = CudaPages(device, layout, 2 * count, watchers), PinnedPages(device, layout, count)
+    step = backend.prepare(Decoder(spec, read, backend), layout, pages.tensor, limits)
+    step.capture_graphs()
+
+    tokens = [7 * position % _SMALL for position in range(_TOKENS)]
+    first_pages, second_pages = list(range(count)), list(range(count, 2 * count))
+
+    def error_of(start: int, end: int, table: list[int]) -> torch.Tensor:
+        span, layer_loads = Span(tokens[start:end], start, table, wants_logits=True), pages.take_layer_loads()
+        logits: list[torch.Tensor] = []
+        device.compute.submit(lambda: logits.append(device.download(step([span], layer_loads).logits))).synchronize()
+        expected = reference([replace(span, pages=first_pages)]).logits
+        return (logits[0] - expected).norm() / expected.norm()
+
+    errors = [error_of(0, _TOKENS - 10, first_pages)]
+    pages.offload(first_pages, host, first_pages).result()
+    pages.load(host, first_pages, second_pages)
+    errors += [error_of(_TOKENS - 10, _TOKENS - 1, second_pages), error_of(_TOKENS - 1, _TOKENS, second_pages)]
+    return float(torch.stack(errors).max())

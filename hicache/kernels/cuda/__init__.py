@@ -1,0 +1,1 @@
+"""Triton kernels and cuBLAS. Only `device` calls CUDA, so the rest also runs in Triton's interpreter."""

@@ -1,0 +1,174 @@
+"""Paged attention: one kernel for prefill and decode, which differ in the height of a tile.
+
+A program takes a tile of one span's rows and all the query heads of one KV head, so those heads
+read K and V once. Where that leaves the GPU idle, the context is split among programs too.
+"""
+
+import math
+from dataclasses import dataclass
+
+import torch
+import triton
+import triton.language as tl
+
+MAX_SPLITS = 32
+
+_PROGRAMS_PER_MULTIPROCESSOR = 2
+_TILE_TOKENS = 64
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """How many rows of a span go in one work item."""
+
+    rows: int
+    group: int  # query heads for each KV head
+
+    @staticmethod
+    def for_prefill(group: int, head_dim: int) -> "Tiling":
+        return Tiling(max((128 if head_dim <= 128 else 64) // group, 1), group)
+
+    @property
+    def queries(self) -> int:
+        return max(triton.next_power_of_2(self.rows * self.group), 16)  # the least that `tl.dot` takes
+
+
+def attend(
+    qkv: torch.Tensor,
+    kv: torch.Tensor,
+    items: torch.Tensor,
+    tables: torch.Tensor,
+    out: torch.Tensor,
+    tiling: Tiling,
+    window: int | None,
+    multiprocessors: int,
+) -> None:
+    """`items` is [items, 4]: first row, row count, first position, and where the page table starts.
+
+    The launch depends on the number of items alone, so a CUDA graph serves every context length.
+    """
+    _, kv_heads, _, page_size, head_dim = kv.shape
+    splits = min(max(_PROGRAMS_PER_MULTIPROCESSOR * multiprocessors // (len(items) * kv_heads), 1), MAX_SPLITS)
+    block_dim = max(triton.next_power_of_2(head_dim), 16)
+    shape = {"KV_HEADS": kv_heads, "GROUP": tiling.group, "HEAD_DIM": head_dim}
+    shape |= {"BLOCK_QUERIES": tiling.queries, "BLOCK_DIM": block_dim}
+    partials = log_totals = None
+    if splits > 1:
+        log_totals = qkv.new_empty(len(items), kv_heads, splits, tiling.queries, dtype=torch.float32)
+        partials = log_totals.new_empty(*log_totals.shape, block_dim)
+    _attend[(kv_heads, len(items), splits)](
+        *(qkv, kv, items, tables, out, partials, log_totals),
+        **shape,
+        SCALE=math.log2(math.e) / math.sqrt(head_dim),
+        PAGE_SIZE=page_size,
+        WINDOW=window or 0,
+        BLOCK_TOKENS=_TILE_TOKENS if head_dim <= 128 else _TILE_TOKENS // 2,
+        num_warps=8 if tiling.queries >= 128 else 4,
+        num_stages=3,
+    )
+    if splits > 1:
+        grid = (kv_heads, len(items), tiling.rows * tiling.group)
+        _merge[grid](items, partials, log_totals, out, splits, **shape, BLOCK_SPLITS=MAX_SPLITS)
+
+
+@triton.jit
+def _attend(
+    qkv: tl.tensor,
+    kv: tl.tensor,
+    items: tl.tensor,
+    tables: tl.tensor,
+    out: tl.tensor,
+    partials: tl.tensor,
+    log_totals: tl.tensor,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    BLOCK_QUERIES: tl.constexpr,
+    BLOCK_DIM: tl.constexpr,
+    SCALE: tl.constexpr,
+    PAGE_SIZE: tl.constexpr,
+    WINDOW: tl.constexpr,
+    BLOCK_TOKENS: tl.constexpr,
+) -> None:
+    kv_head, item, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
+    first_row, row_count = tl.load(items + 4 * item), tl.load(items + 4 * item + 1)
+    first_position, table = tl.load(items + 4 * item + 2), tables + tl.load(items + 4 * item + 3)
+
+    queries, dims = tl.arange(0, BLOCK_QUERIES), tl.arange(0, BLOCK_DIM)[None, :]
+    rows, heads = (first_row + queries // GROUP).to(tl.int64), kv_head * GROUP + queries % GROUP
+    is_query = queries < row_count * GROUP
+    inside = is_query[:, None] & (dims < HEAD_DIM)
+    query = tl.load(qkv + ((rows * (GROUP + 2) * KV_HEADS + heads) * HEAD_DIM)[:, None] + dims, inside, 0.0)
+    positions = first_position + queries // GROUP
+
+    # This program's share of the context, in whole tiles.
+    start, end = 0, first_position + row_count
+    if WINDOW > 0:
+        start = tl.maximum(first_position + 1 - WINDOW, 0) // BLOCK_TOKENS * BLOCK_TOKENS
+    share = tl.cdiv(end - start, tl.num_programs(2) * BLOCK_TOKENS) * BLOCK_TOKENS
+    start += split * share
+    end = tl.minimum(start + share, end)
+    masked_start = start
+    if WINDOW == 0:  # every row sees the tiles before the first row, so they need no mask
+        masked_start = tl.maximum(start, tl.minimum(first_position, end) // BLOCK_TOKENS * BLOCK_TOKENS)
+
+    peak = tl.full([BLOCK_QUERIES], float("-inf"), tl.float32)
+    total = tl.zeros([BLOCK_QUERIES], tl.float32)
+    mixed = tl.zeros([BLOCK_QUERIES, BLOCK_DIM], tl.float32)
+    kv += kv_head * 2 * PAGE_SIZE * HEAD_DIM
+    for MASKED in tl.static_range(2):
+        for tile in range(masked_start if MASKED else start, end if MASKED else masked_start, BLOCK_TOKENS):
+            tokens = tile + tl.arange(0, BLOCK_TOKENS)
+            exists = tokens < end if MASKED else tl.full([BLOCK_TOKENS], True, tl.int1)
+            pages = tl.load(table + tokens // PAGE_SIZE, exists, 0).to(tl.int64)
+            keys = kv + ((pages * KV_HEADS * 2 * PAGE_SIZE + tokens % PAGE_SIZE) * HEAD_DIM)[:, None] + dims
+            readable = exists[:, None] & (dims < HEAD_DIM)
+            scores = tl.dot(query, tl.trans(tl.load(keys, readable, 0.0))) * SCALE
+            if MASKED:
+                distance = positions[:, None] - tokens[None, :]
+                visible = exists[None, :] & (distance >= 0)
+                if WINDOW > 0:
+                    visible &= distance < WINDOW
+                scores = tl.where(visible, scores, float("-inf"))
+            new_peak = tl.maximum(peak, tl.max(scores, 1))
+            shift = tl.where(new_peak == float("-inf"), 0.0, new_peak)  # a row may have seen nothing yet
+            weights, decay = tl.exp2(scores - shift[:, None]), tl.exp2(peak - shift)
+            values = tl.load(keys + PAGE_SIZE * HEAD_DIM, readable, 0.0)
+            mixed = tl.dot(weights.to(values.dtype), values, mixed * decay[:, None])
+            peak, total = new_peak, total * decay + tl.sum(weights, 1)
+
+    total = tl.where(total == 0, 1.0, total)
+    mixed /= total[:, None]
+    if partials is None:
+        tl.store(out + ((rows * GROUP * KV_HEADS + heads) * HEAD_DIM)[:, None] + dims, mixed, inside)
+    else:
+        slots = ((item * KV_HEADS + kv_head) * tl.num_programs(2) + split) * BLOCK_QUERIES + queries
+        tl.store(partials + slots[:, None] * BLOCK_DIM + dims, mixed, is_query[:, None])
+        tl.store(log_totals + slots, peak + tl.log2(total), is_query)
+
+
+@triton.jit(do_not_specialize=["splits"])
+def _merge(
+    items: tl.tensor,
+    partials: tl.tensor,
+    log_totals: tl.tensor,
+    out: tl.tensor,
+    splits: tl.tensor,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    BLOCK_QUERIES: tl.constexpr,
+    BLOCK_DIM: tl.constexpr,
+    BLOCK_SPLITS: tl.constexpr,
+) -> None:
+    kv_head, item, query = tl.program_id(0), tl.program_id(1), tl.program_id(2)
+    if query >= tl.load(items + 4 * item + 1) * GROUP:
+        return
+    each_split, dims = tl.arange(0, BLOCK_SPLITS), tl.arange(0, BLOCK_DIM)
+    slots = ((item * KV_HEADS + kv_head) * splits + each_split) * BLOCK_QUERIES + query
+    logs = tl.load(log_totals + slots, each_split < splits, float("-inf"))
+    weights = tl.exp2(logs - tl.max(logs))
+    parts = tl.load(partials + slots[:, None] * BLOCK_DIM + dims[None, :], (each_split < splits)[:, None], 0.0)
+    row = (tl.load(items + 4 * item) + query // GROUP).to(tl.int64)
+    target = out + ((row * KV_HEADS + kv_head) * GROUP + query % GROUP) * HEAD_DIM + dims
+    tl.store(target, tl.sum(parts * weights[:, None], 0) / tl.sum(weights), dims < HEAD_DIM)

@@ -1,0 +1,75 @@
+"""A step's spans as one array of integers, which reaches the GPU in one copy at a fixed address."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+
+import numpy as np
+import torch
+
+from hicache.kernels.cuda.device import CudaDevice
+from hicache.kernels.interface import Span, StepLimits
+from hicache.layout import ceil_div, round_up
+
+
+@dataclass(frozen=True)
+class Shape:
+    """All that a step's launches depend on."""
+
+    rows: int
+    decode_items: int
+    prefill_items: int
+    outputs: int
+
+
+class Batch:
+    def __init__(self, device: CudaDevice, page_size: int, limits: StepLimits) -> None:
+        self._device = device
+        self._page_size = page_size
+        rows = max(limits.tokens, limits.sequences)
+        table_words = limits.sequences * ceil_div(limits.context_tokens, page_size)
+        sizes = [
+            4 * rows,
+            4 * limits.sequences,
+            4 * rows,
+            round_up(limits.sequences, 4),
+        ]  # each keeps 16-byte alignment
+        self._starts = list(accumulate(sizes))
+        self._words = torch.zeros(self._starts[-1] + table_words, dtype=torch.int32, device=device.torch_device)
+        all_rows, decode_items, prefill_items, self.output_rows, self.tables = self._words.tensor_split(self._starts)
+        # `rowwise.rope` and `attention.attend` say what the columns are.
+        self.rows, self.decode_items, self.prefill_items = (
+            t.view(-1, 4) for t in (all_rows, decode_items, prefill_items)
+        )
+
+    def fill(self, spans: Sequence[Span], item_rows: int) -> Shape:
+        """Whatever lies beyond the spans is left as padding, which a larger graph may run over."""
+        tables = [np.array(span.pages[: ceil_div(span.end, self._page_size)], np.int32) for span in spans]
+        words = np.concatenate([np.zeros(self._starts[-1], np.int32), *tables])
+        row_words, decode_words, prefill_words, output_rows, _ = np.split(words, self._starts)
+        rows = row_words.reshape(-1, 4)
+        rows[:, 2] = -1
+
+        decode_items: list[tuple[int, ...]] = []
+        prefill_items: list[tuple[int, ...]] = []
+        outputs = []
+        row = table_start = 0
+        for index, (span, table) in enumerate(zip(spans, tables, strict=True)):
+            height, positions = len(span.tokens), np.arange(span.start, span.end)
+            own = rows[row : row + height].T
+            own[0], own[1], own[2], own[3] = span.tokens, positions, table[positions // self._page_size], index
+            items = [
+                (row + first, min(item_rows, height - first), span.start + first, table_start)
+                for first in range(0, height, item_rows)
+            ]
+            (decode_items if height == 1 else prefill_items).extend(items)
+            row, table_start = row + height, table_start + len(table)
+            if span.wants_logits:
+                outputs.append(row - 1)
+        prefill_items.sort(key=lambda item: -item[2])  # the longest first, so that the short ones fill the gaps
+
+        decode_words[: 4 * len(decode_items)] = np.ravel(decode_items)
+        prefill_words[: 4 * len(prefill_items)] = np.ravel(prefill_items)
+        output_rows[: len(outputs)] = outputs
+        self._words[: len(words)] = self._device.upload(words)
+        return Shape(row, len(decode_items), len(prefill_items), len(outputs))

@@ -1,0 +1,61 @@
+"""Compiles every launch of the GPU path for a GPU that is not there, and prints what each kernel needs.
+
+Usage: python -m tests.cuda.compile_only CAPABILITY. It needs a process without TRITON_INTERPRET.
+"""
+
+import json
+import sys
+from dataclasses import replace
+from types import SimpleNamespace
+
+import torch
+import triton
+from transformers import AutoConfig
+from triton.backends.compiler import GPUTarget
+
+from hicache.kernels.cuda import pages
+from hicache.kernels.cuda.backend import CudaBackend
+from hicache.kernels.interface import Span, StepLimits
+from hicache.layout import PageLayout
+from hicache.loader.dummy import DummySource
+from hicache.models.decoder import Decoder
+from hicache.models.families import family
+from hicache.models.shapes import SHAPES
+from tests.cuda.interpreted import InterpretedDevice
+
+
+def launch_everything(shape, dtype, **changes):
+    spec = family(shape["model_type"])(AutoConfig.for_model(**shape))
+    spec = replace(spec, layers=1, vocab_size=16, hidden_size=256, mlp_size=64, **changes)
+    layout, device = PageLayout(1, spec.kv_heads, spec.head_dim, 16, dtype), InterpretedDevice()
+    backend, pool = CudaBackend(device, dtype), pages.allocate_pool(layout, 1, "cpu")
+    decoder = Decoder(spec, DummySource(dtype, "cpu", "").read, backend)
+    for device.multiprocessors in (1, 132):  # attention whole, and split
+        step = backend.prepare(decoder, layout, pool, StepLimits(16, 4, 16))
+        step([Span([0], 0, [0], True), Span([0, 0], 0, [0], True)])
+    host, pairs = torch.empty(1, layout.page_bytes, dtype=torch.uint8), torch.zeros(1, 2, dtype=torch.int32)
+    for to_device in (True, False):
+        pages.move(pool, host, pairs, range(1), to_device)
+
+
+def main(capability):
+    target, run, shared_bytes = GPUTarget("cuda", capability, 32), triton.JITFunction.run, {}
+    driver = SimpleNamespace(
+        get_current_target=lambda: target, get_current_device=lambda: 0, get_current_stream=lambda _: 0
+    )
+    triton.runtime.driver.set_active(driver)
+
+    def compile_instead(kernel, *arguments, warmup, **options):
+        compiled = run(kernel, *arguments, warmup=True, **options)
+        assert compiled.asm["cubin"]
+        shared_bytes[kernel.__name__] = max(shared_bytes.get(kernel.__name__, 0), compiled.metadata.shared)
+
+    triton.JITFunction.run = compile_instead
+    for dtype in (torch.bfloat16, torch.float16):
+        launch_everything(SHAPES["Llama-3.1-8B"], dtype)
+        launch_everything(SHAPES["Qwen3-0.6B"], dtype, windows=(100,), heads=24, head_dim=80)
+    print(json.dumps(shared_bytes))
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]))
