@@ -21,7 +21,7 @@ from hicache.kernels.cuda.device import CudaDevice
 from hicache.layout import PageLayout
 from hicache.models.shapes import SHAPES
 from hicache.tiers.cuda import CudaPages, PinnedPages
-from hicache.tiers.workers import Workers
+from hicache.workers import Workers
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,6 @@ class Benchmark:
                 CudaPages(self._device, self._layout, count, watchers),
                 PinnedPages(self._device, self._layout, count),
             )
-            host.ensure_resident(count)
             sources, targets = (self._random.sample(range(count), count) for _ in range(2))
             ours_s = self._time(lambda: pages.load(host, sources, targets).result())
         plain = self._device.download(pages.tensor)

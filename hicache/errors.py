@@ -11,6 +11,10 @@ class ConfigError(HicacheError, ValueError):
     """A setting, a model or a store cannot be used."""
 
 
+class DamagedStoreError(HicacheError):
+    """A store's index cannot be trusted."""
+
+
 class RequestError(HicacheError, ValueError):
     """A request is refused; no other request is affected."""
 
@@ -26,6 +30,10 @@ class OverloadedError(HicacheError):
 
 class EngineError(HicacheError, RuntimeError):
     """The engine could not finish a valid request."""
+
+
+class EngineClosedError(EngineError):
+    """The engine was shut down before the request could finish."""
 
 
 def describe_invalid(error: ValidationError, skip: int = 0) -> tuple[str, str | None]:

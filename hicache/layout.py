@@ -3,6 +3,7 @@
     page  = [kv_heads] slices, each padded to 4 KiB
     slice = [layers, page_size / 16] blocks
     block = keys [head_dim, 16 tokens], then values [16 tokens, head_dim]
+            and, for int8, float32 scales: [16] for the keys, then [16] for the values
 
 A head's slice is contiguous, so it can be read and verified on its own.
 """
@@ -32,12 +33,21 @@ class PageLayout:
     dtype: torch.dtype
 
     @property
+    def is_quantised(self) -> bool:
+        return self.dtype == torch.int8
+
+    @property
+    def token_elements(self) -> int:
+        """For one head in one layer."""
+        return 2 * (self.head_dim + torch.float32.itemsize * self.is_quantised)
+
+    @property
     def block_elements(self) -> int:
-        return 2 * BLOCK_TOKENS * self.head_dim
+        return BLOCK_TOKENS * self.token_elements
 
     @property
     def layer_elements(self) -> int:
-        return 2 * self.page_size * self.head_dim
+        return self.page_size * self.token_elements
 
     @property
     def slice_bytes(self) -> int:

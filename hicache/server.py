@@ -1,10 +1,13 @@
 """Builds the Starlette app and owns its life cycle."""
 
+import asyncio
 import gc
 import logging
+import os
 import socket
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+import threading
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from typing import Any
 
 import uvicorn
@@ -12,8 +15,8 @@ from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
 
-from hicache.api import openai, operations
-from hicache.api.access import SameOrigin
+from hicache.api import cache, openai, operations
+from hicache.api.access import Access
 from hicache.api.http import error_response
 from hicache.config import Config, ServerConfig
 from hicache.engine.asynchronous import AsyncEngine
@@ -32,8 +35,8 @@ def create_app(engine: AsyncEngine) -> Starlette:
             yield
 
     app = Starlette(
-        routes=[*openai.ROUTES, *operations.ROUTES],
-        middleware=[Middleware(SameOrigin, engine.core.config.server)],
+        routes=[*openai.ROUTES, *cache.ROUTES, *operations.ROUTES],
+        middleware=[Middleware(Access, engine.core.config.server)],
         exception_handlers=dict.fromkeys((HicacheError, HTTPException), error_response),
         lifespan=lifespan,
     )
@@ -41,13 +44,26 @@ def create_app(engine: AsyncEngine) -> Starlette:
     return app
 
 
+class _DrainingServer(uvicorn.Server):
+    """Requests that outlast the drain get the engine's own error, rather than a cut connection."""
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        stopping = asyncio.create_task(super().shutdown(sockets))
+        await asyncio.wait([stopping], timeout=_DRAIN_S)
+        app: Any = self.config.app
+        await app.state.engine.close()
+        await stopping
+
+
 def run(options: dict[str, Any]) -> None:
     address = Config.from_options(**options).server
     with _bind(address) as listener:  # before the slow part, so that a busy port is reported at once
-        engine = AsyncEngine(**options)
+        with _exit_if_slower(address.startup_timeout):
+            engine = AsyncEngine(**options)
         gc.freeze()  # otherwise a full collection walks all of torch and Transformers in mid-stream
         gc.enable()
-        listener.listen()
+        with _socket_errors(address):
+            listener.listen()  # another server may have bound the port meanwhile
         logger.info(
             "Serving %s, up to %d tokens, at http://%s:%d",
             *(engine.core.model_name, engine.core.context_tokens, address.host, listener.getsockname()[1]),
@@ -55,18 +71,42 @@ def run(options: dict[str, Any]) -> None:
         settings = uvicorn.Config(
             create_app(engine),
             log_level="warning",
-            timeout_graceful_shutdown=_DRAIN_S,
+            timeout_graceful_shutdown=_DRAIN_S + 5,
             timeout_keep_alive=_IDLE_CONNECTION_S,
         )
-        uvicorn.Server(settings).run([listener])
+        _DrainingServer(settings).run([listener])
 
 
-def _bind(address: ServerConfig) -> socket.socket:
-    listener = socket.socket(socket.AF_INET6 if ":" in address.host else socket.AF_INET, proto=socket.IPPROTO_TCP)
-    listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+@contextmanager
+def _bind(address: ServerConfig) -> Iterator[socket.socket]:
+    with socket.socket(
+        socket.AF_INET6 if ":" in address.host else socket.AF_INET, proto=socket.IPPROTO_TCP
+    ) as listener:
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        with _socket_errors(address):
+            listener.bind((address.host, address.port))
+        yield listener
+
+
+@contextmanager
+def _socket_errors(address: ServerConfig) -> Iterator[None]:
     try:
-        listener.bind((address.host, address.port))
+        yield
     except OSError as error:
-        listener.close()
         raise ConfigError(f"cannot listen on {address.host}:{address.port}: {error.strerror}") from error
-    return listener
+
+
+@contextmanager
+def _exit_if_slower(timeout_s: float) -> Iterator[None]:
+    """A hung download, disk or driver cannot be interrupted; exiting lets a supervisor try again."""
+
+    def give_up() -> None:
+        logger.error("Start-up has taken over %g s; see --startup-timeout", timeout_s)
+        os._exit(1)
+
+    timer = threading.Timer(timeout_s, give_up)
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()

@@ -6,13 +6,20 @@ import mmap
 import os
 from pathlib import Path
 
+import numpy as np
 import psutil
 
 CGROUP_ROOT = Path("/sys/fs/cgroup")
 
+_NETWORK_FILE_SYSTEMS = ("nfs", "cifs", "smb", "ceph", "glusterfs", "lustre", "gpfs", "sshfs", "9p", "s3fs", "gcsfuse")
+
 
 def user_cache_dir() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "hicache"
+
+
+def storage_directory(chosen: Path | None) -> Path:
+    return (chosen or user_cache_dir()).expanduser().absolute()
 
 
 def allowed_cores(cgroup: Path = CGROUP_ROOT) -> int:
@@ -41,6 +48,18 @@ def reserve_memory(size_bytes: int) -> mmap.mmap:
     with contextlib.suppress(AttributeError, OSError):  # huge pages are Linux's, and optional there
         memory.madvise(mmap.MADV_HUGEPAGE)
     return memory
+
+
+def aligned_rows(count: int, row_bytes: int) -> np.ndarray:
+    """[count, row_bytes] of memory that suits direct I/O."""
+    return np.frombuffer(reserve_memory(count * row_bytes), np.uint8).reshape(count, row_bytes)
+
+
+def network_file_system(path: Path) -> str | None:
+    """The type of the file system that holds `path`, if it is a networked one."""
+    mounts = [mount for mount in psutil.disk_partitions(all=True) if path.resolve().is_relative_to(mount.mountpoint)]
+    kind = max(reversed(mounts), key=lambda mount: len(mount.mountpoint)).fstype if mounts else ""
+    return kind if kind.removeprefix("fuse.").startswith(_NETWORK_FILE_SYSTEMS) else None
 
 
 def _numbers(cgroup: Path, *names: str) -> list[int]:

@@ -1,10 +1,12 @@
-"""Tiny random checkpoints, written by Transformers."""
+"""Tiny random checkpoints, written by Transformers, and prompts and checks for them."""
 
+import os
 import random
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from hicache import SamplingParams
 from hicache.engine.byte_tokenizer import byte_tokenizer
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -54,3 +56,25 @@ def assert_matches_transformers(folder, prompt, result, tolerance):
         assert row.max() - row[sample.token] < tolerance, "not the greedy token, nor a near-tie"
         for token, logprob in [(sample.token, sample.logprob), *sample.top_logprobs]:
             assert abs(logprob - row[token]) < tolerance
+
+
+def storage_stats(engine):
+    return engine.cache_stats()["tiers"]["storage"]
+
+
+def page_file(directory):
+    """The file that holds the pages of a store with one prompt in it."""
+    return max((path for path in directory.rglob("*") if path.is_file()), key=lambda path: path.stat().st_size)
+
+
+def flip_stored_byte(directory):
+    with page_file(directory).open("r+b") as file:
+        file.seek(file.seek(0, os.SEEK_END) // 2 // 4096 * 4096 + 2000)
+        byte = file.read(1)[0]
+        file.seek(-1, os.SEEK_CUR)
+        file.write(bytes([byte ^ 1]))
+
+
+PARAMS = SamplingParams(max_tokens=12, temperature=0.9, top_p=0.95, seed=5, logprobs=5, ignore_eos=True)
+PROMPT = random_tokens(300, seed=0)  # 18 whole pages
+OTHERS = [[seed + 2, *random_tokens(299, seed)] for seed in range(1, 7)]  # each with a first token of its own

@@ -9,12 +9,18 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # before anything imports Triton
 
 from hicache import Engine
+from hicache.tiers.stores import LOCAL_STORES
 from tests.checkpoints import save_checkpoint
 
 
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
     return save_checkpoint(tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture(params=LOCAL_STORES)
+def storage(request):
+    return request.param
 
 
 @pytest.fixture
@@ -24,6 +30,7 @@ def start(tiny_model, tmp_path):
 
         def start(model=tiny_model, **options):
             defaults = {"device": "cpu", "storage_dir": tmp_path / "store", "device_cache_size": "16MB"}
+            defaults["prefetch_policy"] = "wait_complete"  # the others depend on the clock
             return engines.enter_context(Engine(model, **defaults | options))
 
         yield start

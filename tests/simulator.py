@@ -1,7 +1,7 @@
 """The real tree, scheduler and transfers under a seeded, hostile world, with a hash for a model.
 
 A token's "KV" is a hash of the sequence up to it, so every step can check every page it reads.
-Run it for longer with: python -m tests.simulator STEPS
+Run it for longer with: python -m tests.simulator STEPS [FIRST_SEED]
 """
 
 import logging
@@ -11,29 +11,35 @@ from collections import Counter
 from concurrent.futures import Executor, Future
 from functools import partial
 from itertools import accumulate
+from typing import get_args
 
 import numpy as np
 import torch
 
-from hicache.engine.loop import Stepper
 from hicache.engine.plan import Outcome
 from hicache.engine.scheduler import Scheduler
 from hicache.engine.sequence import Sampling, Sequence
+from hicache.engine.stepper import Stepper
+from hicache.errors import HicacheError
 from hicache.kernels.interface import StepLimits
 from hicache.layout import PageLayout
 from hicache.radix.eviction import POLICIES
 from hicache.radix.keys import Namespace
 from hicache.sampler.draw import Sample
-from hicache.tiers.cache import TieredCache
+from hicache.tiers.cache import Caching, TieredCache
+from hicache.tiers.control import CacheControl, Scope
 from hicache.tiers.memory import CpuDevicePages, RamPages
-from hicache.tiers.placement import Placement
+from hicache.tiers.placement import Placement, WritePolicy
 from hicache.tiers.storage import StorageTier
-from hicache.tiers.stores.protocol import Usage
+from hicache.tiers.storage.link import StoreLink
+from hicache.tiers.storage.prefetch import PolicyName, PrefetchPolicy
+from hicache.tiers.stores.protocol import StoreLimits, Usage
 from hicache.tiers.tier import MemoryTier
 
 PAGE_SIZE = 4
 LAYOUT = PageLayout(1, 1, 16, PAGE_SIZE, torch.float16)
 NAMESPACES = [Namespace.derive("model", salt=salt) for salt in "ab"]
+CACHING = [*Caching, *[Caching.STORAGE] * 8]
 
 
 def mix(state, token):
@@ -69,6 +75,8 @@ class LateExecutor(Executor):
 class FaultyStore:
     """Loses, damages and swaps pages, and raises."""
 
+    limits = StoreLimits()
+
     def __init__(self, generator, fault_chance):
         self._pages = {}
         self._generator, self._fault_chance = generator, fault_chance
@@ -96,15 +104,23 @@ class FaultyStore:
         return len(run.keys)
 
     def delete(self, key):
-        self._pages.pop(key, None)
-        for child in [child for child, (parent, *_) in self._pages.items() if parent == key]:
-            self.delete(child)
+        children = [child for child, (parent, *_) in self._pages.items() if parent == key]
+        return bool(self._pages.pop(key, None)) + sum(map(self.delete, children))
+
+    def delete_prefix(self, keys):
+        return self.delete(keys[-1])
+
+    def has_children(self, key):
+        return any(parent == key for parent, *_ in self._pages.values())
+
+    def maintain(self):
+        self._maybe_raise()
 
     def touch(self, key):
         pass
 
     def usage(self):
-        return Usage(len(self._pages), 0, 0, 0)
+        return Usage(len(self._pages), 0, 0, 0, 0)
 
     def _faults(self):
         return self._generator.random() < self._fault_chance
@@ -118,7 +134,7 @@ class Client:
     def __init__(self, world, namespace, prompt, max_length):
         self.world = world
         self.state = states_of(namespace, prompt)[-1]
-        self.sequence = Sequence(list(prompt), Sampling(max_length), namespace, self)
+        self.sequence = Sequence(list(prompt), Sampling(max_length), namespace, self, world.generator.choice(CACHING))
 
     def on_sample(self, sample, hits, finish_reason):
         assert sample.token == next_token(self.state)
@@ -146,16 +162,21 @@ class World:
         storage = None
         if generator.random() < 0.8:
             store = FaultyStore(generator, generator.choice([0, 0.03]))
-            storage = StorageTier(store, device.memory, readers, writer, lambda: None, lambda: self.now_s)
-            storage.run_pages = generator.choice([1, 3])
-        self.placement = Placement(device, host, storage, generator.random() < 0.5, lambda: None)
+            link = StoreLink(store, device.memory, lambda: None, lambda: self.now_s)
+            link.run_pages = generator.choice([1, 3])
+            policy = PrefetchPolicy(generator.choice(["auto", *get_args(PolicyName)]), PAGE_SIZE, link.run_pages)
+            storage = StorageTier(link, readers, writer, policy)
+        write_policy = generator.choice(get_args(WritePolicy))
+        self.placement = Placement(device, host, storage, write_policy, lambda: None, lambda: self.now_s)
         self.cache = TieredCache(self.placement, reuse=generator.random() < 0.95)
         self.limits = StepLimits(generator.choice([3, 16, 64]), 6, min(60, device.pool.capacity * PAGE_SIZE))
         self.scheduler = Scheduler(self.cache, self.limits)
         self.kv = device.memory.rows.view(np.int64)[:, :PAGE_SIZE]
-        self.flushes = []
+        self.tasks = []
         self.overlaps_steps, self._drawn, self._poisoned = generator.random() < 0.5, [], set()
+        self._ends = {}
         self._stepper = Stepper(self.scheduler, self)
+        self.cache.note_prefill = lambda *_: None  # the real clock would spoil the seed
 
     def run(self, steps):
         for step in range(steps):
@@ -166,7 +187,7 @@ class World:
         self._settle()
         storage = self.placement.storage
         self.seen.update(vars(self.scheduler.hits) | vars(self.scheduler.counters))
-        self.seen.update(vars(storage.counters) if storage else {})
+        self.seen.update(vars(storage.link.counters) if storage else {})
         return self.seen
 
     def _disturb(self):
@@ -183,13 +204,39 @@ class World:
                 self.scheduler.add(self.clients[-1].sequence)
         if self.clients and generator.random() < 0.03:
             self.scheduler.remove(self.clients.pop(generator.randrange(len(self.clients))).sequence)
-        if generator.random() < 0.01:
-            self.flushes.append(Future())
-            self.cache.flush(self.flushes[-1])
+        if generator.random() < 0.03:
+            self.tasks.append(self._steer(generator.choice(NAMESPACES), generator.choice(self.history[-12:])))
+
+    def _steer(self, namespace, tokens):
+        control, action = CacheControl(self.cache), self.generator.choice(["flush", "lookup", "pin", "purge"])
+        if action == "flush":
+            yield from control.flush()
+        elif action == "lookup":
+            assert (yield from control.lookup(namespace, tokens)).hits.total < len(tokens)
+        elif action == "pin" and len(tokens) >= PAGE_SIZE:
+            yield from control.pin(namespace, tokens, seconds=20, in_storage=False)
+        elif action == "purge":
+            scope = Scope(namespace, prefix=tokens[: self.generator.randint(0, len(tokens) // PAGE_SIZE) * PAGE_SIZE])
+            self.scheduler.stop_caching(scope)
+            purge = control.purge(scope)
+            waits = self._resume(purge)
+            assert not scope.prefix or len(self.placement.tree.match(namespace, scope.prefix)) * PAGE_SIZE < len(
+                scope.prefix
+            )
+            yield from purge if waits else ()
+        self.seen[action] += 1
+
+    def _resume(self, task):
+        try:
+            next(task)
+        except (StopIteration, HicacheError):
+            return False
+        return True
 
     def _step(self, chances):
         self.now_s += self.generator.choice([0.01, 0.01, 0.5])
         self._stepper.advance()
+        self.tasks = [task for task in self.tasks if self._resume(task)]
         for executor, chance in zip(self.executors, chances, strict=True):
             executor.run(chance)
         self._check_books()
@@ -209,6 +256,8 @@ class World:
             assert self.kv[span.pages].ravel()[: span.start].tolist() == states[: span.start], "a page is wrong"
         if self.generator.random() < 0.002:
             self._poisoned.add(seat)
+        self.seen["raced"] += bool(seat.lease.restore.hits.storage and span.start > self._ends.get(seat, span.start))
+        self._ends[seat] = span.end
         finite = seat not in self._poisoned
         for position in range(span.start, span.end):
             self.kv[span.pages[position // PAGE_SIZE], position % PAGE_SIZE] = states[position] if finite else 0
@@ -223,7 +272,7 @@ class World:
         own_pages = [page for lease in leases for page in lease.pages[len(lease.path) :]]
         users = Counter(node for lease in leases for node in lease.path)
         assert self.cache.pages_in_use == len(own_pages) + len(users)
-        nodes = [node for root in self.placement.tree.roots.values() for node in root.subtree()[1:]]
+        nodes = self.placement.tree.nodes()
         assert {*nodes} == {*device.pages, *(host.pages if host else ())}
         for node in nodes:
             assert node.users == users[node]
@@ -234,19 +283,22 @@ class World:
 
     def _settle(self):
         """Every request must finish even if storage never answers again, and then nothing may be held."""
-        for _ in range(5000):
-            if self.clients or self.cache.busy:
+        for _ in range(10_000):
+            if self.clients or self.cache.busy or self.tasks:
                 self._step([1, 0, 0])
         assert not self.clients, "a request never finished"
-        assert all(flush.done() for flush in self.flushes)
+        assert not self.tasks
         assert self.cache.pages_in_use == 0
         assert not any(tier.pool.pinned_pages for tier in (self.placement.device, self.placement.host) if tier)
 
 
-def simulate(steps, steps_per_world=500):
-    return sum((World(seed).run(steps_per_world) for seed in range(steps // steps_per_world)), Counter())
+def simulate(steps, first_seed=0, steps_per_world=500):
+    return sum(
+        (World(seed).run(steps_per_world) for seed in range(first_seed, first_seed + steps // steps_per_world)),
+        Counter(),
+    )
 
 
 if __name__ == "__main__":
     logging.disable(logging.WARNING)
-    print(dict(simulate(int(sys.argv[1]))))
+    print(dict(simulate(*map(int, sys.argv[1:]))))

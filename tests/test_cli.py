@@ -1,3 +1,5 @@
+import json
+import os
 import socket
 import subprocess
 import sys
@@ -8,6 +10,7 @@ from typer.testing import CliRunner
 from hicache import server
 from hicache.cli import app
 from hicache.config import Config
+from tests.checkpoints import PROMPT, flip_stored_byte
 
 
 def config_from(monkeypatch, arguments, env=None):
@@ -46,3 +49,27 @@ def test_a_busy_port_and_a_missing_model_each_give_one_line():
 def test_help_does_not_import_torch():
     program = "import sys, hicache.cli; print('torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "False\n"
+
+
+def test_api_keys_repeat_and_durations_have_units(monkeypatch):
+    config = config_from(monkeypatch, "m --api-key a=1 --api-key a=2 --storage-ttl 1.5h")
+    assert (config.server.tenants_by_key(), config.cache.storage_ttl) == ({"1": "a", "2": "a"}, 5400)
+
+
+def test_stats_verify_and_clear(start, storage, tmp_path):
+    def cache(*arguments):
+        result = CliRunner().invoke(app, ["cache", *arguments, "--storage-dir", str(tmp_path / "store")])
+        return result.exit_code, result.output
+
+    assert cache("stats") == (1, f"hicache: {tmp_path}/store is not a directory\n")
+    with start(storage=storage) as engine:
+        engine.warm(PROMPT)
+        assert cache("verify") == (0, f"{storage} store: 0 of 18 pages are damaged\n")
+    assert json.loads(cache("stats", "--json")[1])[storage]["pages"] == 18
+    flip_stored_byte(tmp_path / "store")
+    for code, output in (cache("verify"), cache("verify")):
+        assert code == 1 and "1 of 18 pages are damaged" in output
+    assert cache("clear") == (0, f"{storage} store: deleted 18 pages\n")
+    assert cache("stats")[1].startswith(f"{storage} store: 0 pages")
+    os.truncate(next(tmp_path.rglob("index.lmdb")), 9000)
+    assert [cache(command)[0] for command in ("verify", "clear", "verify")] == [1, 0, 0]

@@ -1,6 +1,6 @@
-"""Who may call what."""
+"""Who may call what, and whose cache a request uses."""
 
-import hmac
+import hashlib
 import ipaddress
 from urllib.parse import urlsplit
 
@@ -8,41 +8,58 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from hicache.api.http import engine_of, error_response
+from hicache.api.http import error_response
 from hicache.config import ServerConfig
 
+_OPEN_PATHS = ("/health",)
 
-class SameOrigin:
-    """Keeps web pages on other origins out, including those whose name was rebound to loopback."""
+
+class Access:
+    """Middleware. It leaves `tenant` and `is_admin` in the state of each request that it lets in."""
 
     def __init__(self, app: ASGIApp, config: ServerConfig) -> None:
         self._app = app
-        self._local_only = _is_loopback(config.host)
+        # Comparing digests leaks nothing through timing.
+        self._tenants = {_digest(key): tenant for key, tenant in config.tenants_by_key().items()}
+        self._admin = _digest(config.admin_key) if config.admin_key else None
+        self._trusts_machine = _is_loopback(config.host) and not self._tenants
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         app = self._app
-        if scope["type"] == "http" and (reason := self._objection(request := Request(scope))):
-            app = error_response(request, HTTPException(403, reason))
+        if scope["type"] == "http":
+            request = Request(scope)
+            try:
+                self._check_origin(request)
+                self._identify(request)
+            except HTTPException as refusal:
+                app = error_response(request, refusal)
         await app(scope, receive, send)
 
-    def _objection(self, request: Request) -> str | None:
-        host = request.headers.get("host", "localhost")
-        origin = request.headers.get("origin")
+    def _check_origin(self, request: Request) -> None:
+        host, origin = request.headers.get("host", "localhost"), request.headers.get("origin")
         if origin is not None and origin.partition("://")[2] != host:
-            return "requests from web pages on other origins are refused"
-        if self._local_only and not _is_loopback(_host_name(host)):
-            return "this server listens on loopback, so the Host header must name a loopback address"
-        return None
+            raise HTTPException(403, "requests from web pages on other origins are refused")
+        # A page can rebind its own name to loopback, and so become the same origin.
+        if self._trusts_machine and not _is_loopback(_host_name(host)):
+            raise HTTPException(403, "without --api-key, a server on loopback takes only a loopback Host header")
+
+    def _identify(self, request: Request) -> None:
+        scheme, _, token = request.headers.get("authorization", "").partition(" ")
+        key = _digest(token.strip() if scheme.lower() == "bearer" else request.headers.get("x-api-key", ""))
+        request.state.tenant = self._tenants.get(key)
+        request.state.is_admin = key == self._admin if self._admin else self._trusts_machine
+        is_known = request.state.tenant or request.state.is_admin
+        if self._tenants and not is_known and request.scope["path"] not in _OPEN_PATHS:
+            raise HTTPException(401, "a valid API key is needed, as a bearer token", {"WWW-Authenticate": "Bearer"})
 
 
 def require_admin(request: Request) -> None:
-    config = engine_of(request).core.config.server
-    if config.admin_key:
-        offered = request.headers.get("authorization", "").encode("latin-1")
-        if not hmac.compare_digest(offered, f"Bearer {config.admin_key}".encode()):
-            raise HTTPException(401, "this route needs the admin key as a bearer token")
-    elif not _is_loopback(config.host):
-        raise HTTPException(403, "beyond loopback, admin routes work only if the server is given --admin-key")
+    if not request.state.is_admin:
+        raise HTTPException(403, "this route needs the server's --admin-key as a bearer token")
+
+
+def _digest(key: str) -> bytes:
+    return hashlib.sha256(key.encode()).digest()
 
 
 def _host_name(authority: str) -> str:

@@ -13,9 +13,8 @@ from starlette.types import Receive, Scope, Send
 
 from hicache.engine.asynchronous import AsyncEngine, AsyncReply
 from hicache.engine.output import Result
-from hicache.errors import OverloadedError, RequestError, describe_invalid
+from hicache.errors import EngineClosedError, OverloadedError, RequestError, describe_invalid
 
-MAX_BODY_BYTES = 32 << 20
 KEEP_ALIVE_S = 5.0
 
 _CLIENT_LEFT = 499
@@ -30,12 +29,12 @@ def engine_of(request: Request) -> AsyncEngine:
 
 
 async def read_body(request: Request, schema: type[Body]) -> Body:
-    body = bytearray()
+    body, most_bytes = bytearray(), engine_of(request).core.config.server.max_body_size
     try:
         async for chunk in request.stream():
             body += chunk
-            if len(body) > MAX_BODY_BYTES:
-                raise HTTPException(413, f"the request body is larger than {MAX_BODY_BYTES >> 20} MiB")
+            if len(body) > most_bytes:
+                raise HTTPException(413, f"the request body is larger than {most_bytes:,} bytes; see --max-body-size")
         return schema.model_validate_json(body.removeprefix(b"\xef\xbb\xbf"))
     except ClientDisconnect:
         raise HTTPException(_CLIENT_LEFT, "the client left") from None
@@ -52,6 +51,8 @@ def error_body(error: Exception) -> tuple[int, dict[str, Any]]:
         status, param, code = 404 if error.code == "model_not_found" else 400, error.param, error.code
     elif isinstance(error, OverloadedError):
         status, code = 429, "rate_limit_exceeded"
+    elif isinstance(error, EngineClosedError):
+        status = 503
     kind = "server_error" if status >= 500 else "invalid_request_error"
     return status, {"error": {"message": message, "type": kind, "param": param, "code": code}}
 

@@ -23,7 +23,7 @@ from hicache.api.openai_requests import ChatRequest, CompletionRequest
 from hicache.engine.asynchronous import AsyncReply
 from hicache.engine.core import Core
 from hicache.engine.output import Result
-from hicache.errors import HicacheError, RequestError
+from hicache.errors import HicacheError
 
 Json = dict[str, Any]
 
@@ -147,10 +147,7 @@ async def models(request: Request) -> Response:
 
 async def _respond(request: Request, body: ChatRequest | CompletionRequest, make_format: type[_Format]) -> Response:
     engine = engine_of(request)
-    if body.model and body.model != engine.core.model_name:
-        message = f"the model {body.model[:200]!r} is not served here; {engine.core.model_name!r} is"
-        raise RequestError(message, "model", "model_not_found")
-    reply = await engine.submit(*body.translate(), cache_salt=body.cache_salt)
+    reply = await engine.submit(*body.translate(), **body.cache_options(request))
     writer = make_format(engine.core)
     if body.stream:
         return EventStream(writer.events(reply, body.stream_options.include_usage), reply)

@@ -3,9 +3,12 @@
 import json
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, StrictInt, field_validator, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictInt, field_validator, model_validator
+from starlette.requests import Request
 
-from hicache.engine.core import Prompt
+from hicache.api.http import engine_of
+from hicache.engine.request import CacheOptions, Prompt
+from hicache.errors import RequestError
 from hicache.sampler.params import MAX_LOGPROBS, SamplingParams
 
 # Clients send these as a matter of course. Each is accepted only at a value that does nothing.
@@ -25,7 +28,6 @@ _NEUTRAL_VALUES: dict[str, list[Any]] = {
     "tool_choice": ["none", "auto"],
     "response_format": [{"type": "text"}],
     "modalities": [["text"]],
-    "cache_storage": [True],
 }
 _WITHOUT_EFFECT = {
     "user",
@@ -89,6 +91,22 @@ class _Message(_Schema):
         return {"role": role, "content": content} | ({"name": self.name} if self.name else {})
 
 
+def _unwrap_batch_of_one(prompt: Any) -> Any:
+    if not isinstance(prompt, list) or not prompt or not isinstance(prompt[0], str | list):
+        return prompt
+    if len(prompt) > 1:
+        raise ValueError("a batch of prompts is not supported; send a request for each")
+    return prompt[0]
+
+
+Messages = Annotated[list[_Message], Field(min_length=1, fail_fast=True)]
+TextOrTokens = Annotated[str | Annotated[list[StrictInt], Field(fail_fast=True)], BeforeValidator(_unwrap_batch_of_one)]
+
+
+def conversation(messages: Messages) -> Prompt:
+    return [message.for_template() for message in messages]
+
+
 class Generation(_Schema):
     """What chat and completions have in common. `SamplingParams` checks the ranges."""
 
@@ -99,6 +117,7 @@ class Generation(_Schema):
     stream: bool = False
     stream_options: _StreamOptions = _StreamOptions()
     cache_salt: str | None = None
+    cache_storage: bool = True
     max_tokens: int | None = None
     temperature: float | None = None
     top_k: int | None = None
@@ -108,13 +127,21 @@ class Generation(_Schema):
     stop_token_ids: list[int] = Field([], fail_fast=True)
     ignore_eos: bool = False
 
+    def cache_options(self, request: Request) -> CacheOptions:
+        """Raises if the body names a model that is not served."""
+        served = engine_of(request).core.model_name
+        if self.model and self.model != served:
+            message = f"the model {self.model[:200]!r} is not served here; {served!r} is"
+            raise RequestError(message, "model", "model_not_found")
+        return {"tenant": request.state.tenant, "cache_salt": self.cache_salt, "cache_storage": self.cache_storage}
+
     def _params(self, **overrides: Any) -> SamplingParams:
         shared = SamplingParams.model_fields.keys() & Generation.model_fields.keys()
         return SamplingParams(**(self.model_dump(include=shared) | overrides))
 
 
 class ChatRequest(Generation):
-    messages: list[_Message] = Field(min_length=1, fail_fast=True)
+    messages: Messages
     max_completion_tokens: int | None = Field(None, ge=1)
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
@@ -130,22 +157,13 @@ class ChatRequest(Generation):
             max_tokens=self.max_completion_tokens or self.max_tokens,
             logprobs=self.top_logprobs if self.logprobs else None,
         )
-        return [message.for_template() for message in self.messages], params
+        return conversation(self.messages), params
 
 
 class CompletionRequest(Generation):
-    prompt: str | Annotated[list[StrictInt], Field(fail_fast=True)]
+    prompt: TextOrTokens
     max_tokens: int | None = 16
     logprobs: int | None = None
-
-    @field_validator("prompt", mode="before")
-    @classmethod
-    def _unwrap_batch_of_one(cls, prompt: Any) -> Any:
-        if not isinstance(prompt, list) or not prompt or not isinstance(prompt[0], str | list):
-            return prompt
-        if len(prompt) > 1:
-            raise ValueError("a batch of prompts is not supported; send a request for each")
-        return prompt[0]
 
     def translate(self) -> tuple[Prompt, SamplingParams]:
         return self.prompt, self._params(logprobs=self.logprobs)

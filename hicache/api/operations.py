@@ -25,8 +25,14 @@ async def flush_cache(request: Request) -> JSONResponse:
     return JSONResponse({"status": "ok"})
 
 
+async def clear_storage(request: Request) -> JSONResponse:
+    require_admin(request)
+    return JSONResponse({"status": "ok", "removed_pages": await engine_of(request).clear_storage()})
+
+
 ROUTES = [
     Route("/health", health),
     Route("/v1/cache/stats", cache_stats),
     Route("/flush_cache", flush_cache, methods=["POST"]),
+    Route("/hicache/storage-backend/clear", clear_storage, methods=["POST"]),
 ]

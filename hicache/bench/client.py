@@ -27,6 +27,7 @@ class Reply:
 class Client:
     url: str
     model: str
+    api_key: str = "none"
     timeout_s: float = 900
 
     def chat(self, messages: Messages, tokens: int) -> Reply:
@@ -41,7 +42,9 @@ class Client:
             "stream_options": {"include_usage": True},
         }
         request = urllib.request.Request(
-            f"{self.url}/v1/chat/completions", json.dumps(body).encode(), {"Content-Type": "application/json"}
+            f"{self.url}/v1/chat/completions",
+            json.dumps(body).encode(),
+            {"Content-Type": "application/json", "Authorization": f"Bearer {self.api_key}"},
         )
         text, first_token_s = "", 0.0
         usage: dict[str, Any] = {}

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import time
 from collections.abc import Callable
 from concurrent.futures import wait
 from contextlib import ExitStack
@@ -15,11 +16,12 @@ from hicache.config import CacheConfig, Config
 from hicache.engine import sizing
 from hicache.engine.loop import Mailbox, StepLoop
 from hicache.engine.model import ModelInfo
+from hicache.engine.plan import Plan, Runner
 from hicache.engine.platforms.interface import Platform
 from hicache.engine.scheduler import Scheduler
 from hicache.errors import ConfigError
-from hicache.kernels.interface import StepLimits
-from hicache.layout import PageLayout
+from hicache.kernels.interface import Span, StepLimits
+from hicache.layout import PageLayout, ceil_div
 from hicache.loader.dummy import DummySource
 from hicache.loader.safetensors import SafetensorsSource
 from hicache.models.decoder import Decoder
@@ -27,11 +29,14 @@ from hicache.radix.eviction import POLICIES
 from hicache.tiers.cache import TieredCache
 from hicache.tiers.memory import DeviceMemory, RamPages
 from hicache.tiers.placement import Placement
-from hicache.tiers.storage import READER_THREADS, WRITE_STALL_S, StorageTier
-from hicache.tiers.stores.file import FileStore
-from hicache.tiers.stores.protocol import Store
+from hicache.tiers.storage import StorageTier
+from hicache.tiers.storage.link import StoreLink
+from hicache.tiers.storage.prefetch import READER_THREADS, PrefetchPolicy
+from hicache.tiers.storage.writes import WRITE_STALL_S
+from hicache.tiers.stores import LOCAL_STORES
+from hicache.tiers.stores.protocol import Store, StoreLimits
 from hicache.tiers.tier import MemoryTier
-from hicache.tiers.workers import Workers
+from hicache.workers import Workers
 
 logger = logging.getLogger(__name__)
 
@@ -53,26 +58,43 @@ def assemble(config: Config, model: ModelInfo, cleanup: ExitStack) -> Assembly:
     )
     writer = cleanup.enter_context(Workers(1, "hicache-write"))
     store = _open_store(config.cache, writer, cleanup)
-    layout = PageLayout(spec.layers, spec.kv_heads, spec.head_dim, config.cache.page_size, platform.backend.kv_dtype)
+    kv_dtype = torch.int8 if config.cache.kv_cache_dtype == "int8" else platform.backend.kv_dtype
+    layout = PageLayout(spec.layers, spec.kv_heads, spec.head_dim, config.cache.page_size, kv_dtype)
+    platform.check(spec, layout)
     decoder, weights_digest = _load_weights(model, platform)
-    identity = [weights_digest, spec.identity(), layout.page_size, str(layout.dtype), platform.backend.numerics]
+    identity = [weights_digest, spec.identity(), layout.page_size, str(kv_dtype), platform.backend.numerics]
 
-    room = platform.measure_room(decoder, layout, limits)
-    device_pages, host_pages = sizing.pool_pages(config.cache, room, layout.page_bytes)
-    context = sizing.context_tokens(config.model.max_model_len, model.context_tokens, device_pages * layout.page_size)
-    limits = replace(limits, context_tokens=context)
-    runner, device = platform.start(decoder, layout, limits, device_pages)
-    host = platform.host_pool(layout, host_pages) if host_pages else None
-    if host and config.cache.host_bytes(0) is not None:
-        with progress.if_slow("Pinning the host pool"):  # a size that was asked for fails now or never
-            host.ensure_resident(host_pages)
-    readers = cleanup.enter_context(Workers(READER_THREADS, "hicache-read"))
-    storage = StorageTier(store, device, readers, writer, mailbox.wake) if store else None
+    try:
+        room = platform.measure_room(decoder, layout, limits)
+        device_pages, host_pages = sizing.pool_pages(config.cache, room, layout.page_bytes)
+        context = sizing.context_tokens(
+            config.model.max_model_len, model.context_tokens, device_pages * layout.page_size
+        )
+        limits = replace(limits, context_tokens=context)
+        runner, device = platform.start(decoder, layout, limits, device_pages)
+    except torch.OutOfMemoryError as error:
+        advice = "lower --device-cache-size, --max-num-batched-tokens or --max-num-seqs"
+        raise ConfigError(f"a step does not fit in the memory of {platform.device_name}: {advice}") from error
+    # A size that was asked for fails now or never.
+    host = platform.host_pool(layout, host_pages, config.cache.host_bytes(0) is None) if host_pages else None
+    storage = None
+    if store:
+        link = StoreLink(store, device, mailbox.wake)
+        policy = PrefetchPolicy(config.cache.prefetch_policy, layout.page_size, link.run_pages)
+        policy.note_prefill(*_time_prefill(runner, limits, layout.page_size))
+        storage = StorageTier(link, cleanup.enter_context(Workers(READER_THREADS, "hicache-read")), writer, policy)
 
-    cache = _join_tiers(config.cache, device, host, storage, mailbox.wake)
-    loop = StepLoop(Scheduler(cache, limits), runner, mailbox)
+    scheduler = Scheduler(_join_tiers(config.cache, device, host, storage, mailbox.wake), limits)
+    loop = StepLoop(scheduler, runner, mailbox, config.scheduler.watchdog_timeout, config.scheduler.crash_dump_folder)
     cleanup.callback(loop.stop)
     return Assembly(loop, json.dumps(identity, sort_keys=True), context)
+
+
+def _time_prefill(runner: Runner, limits: StepLimits, page_size: int) -> tuple[int, float]:
+    """Tokens and seconds of a small step, so that the first request can already judge storage."""
+    tokens, start_s = min(ceil_div(limits.tokens, 16), limits.context_tokens), time.perf_counter()
+    runner.launch(Plan([Span([0] * tokens, 0, list(range(ceil_div(tokens, page_size))), wants_logits=False)], []))()
+    return tokens, time.perf_counter() - start_s
 
 
 def _choose_platform(config: Config, model: ModelInfo, cleanup: ExitStack) -> Platform:
@@ -85,7 +107,7 @@ def _choose_platform(config: Config, model: ModelInfo, cleanup: ExitStack) -> Pl
         from hicache.engine.platforms.cuda import CudaPlatform
     except ModuleNotFoundError as error:
         raise ConfigError(f"the GPU path needs {error.name}, which comes with torch's CUDA builds") from error
-    return CudaPlatform(model.spec, model.dtype, config.cache.page_size, cleanup)
+    return CudaPlatform(model.dtype, cleanup)
 
 
 def _load_weights(model: ModelInfo, platform: Platform) -> tuple[Decoder[Any], str]:
@@ -96,7 +118,7 @@ def _load_weights(model: ModelInfo, platform: Platform) -> tuple[Decoder[Any], s
         source = DummySource(model.dtype, platform.torch_device, platform.device_name)
     try:
         with progress.if_slow("Loading the weights", after_s=3):
-            return Decoder(model.spec, source.read, platform.backend), source.finish()
+            return Decoder(model.spec, source, platform.backend), source.finish()
     except torch.OutOfMemoryError as error:
         raise ConfigError(f"the weights do not fit in the free memory of {platform.device_name}") from error
 
@@ -104,8 +126,9 @@ def _load_weights(model: ModelInfo, platform: Platform) -> tuple[Decoder[Any], s
 def _open_store(config: CacheConfig, writer: Workers, cleanup: ExitStack) -> Store | None:
     if config.storage == "none" or config.no_prefix_cache or config.storage_size == 0:
         return None
-    directory = (config.storage_dir or system.user_cache_dir()).expanduser().absolute()
-    store = FileStore(directory, config.storage_size)
+    directory = system.storage_directory(config.storage_dir)
+    limits = StoreLimits(config.storage_size, config.storage_ttl, config.storage_write_budget)
+    store = LOCAL_STORES[config.storage](directory, limits)
     cleanup.callback(lambda: wait([writer.submit(store.close)], WRITE_STALL_S))
     logger.info("KV pages, which can reveal their prompts, are stored in %s", directory)
     return store
@@ -120,7 +143,7 @@ def _join_tiers(
 ) -> TieredCache:
     rank = POLICIES["lru" if config.eviction_policy == "auto" else config.eviction_policy]
     host_tier = MemoryTier(host, rank) if host else None
-    placement = Placement(MemoryTier(device, rank), host_tier, storage, config.write_policy == "write_through", wake)
+    placement = Placement(MemoryTier(device, rank), host_tier, storage, config.write_policy, wake)
     cache = TieredCache(placement, reuse=not config.no_prefix_cache)
     for name, tier in cache.stats().items():
         if tier:

@@ -5,30 +5,19 @@ import secrets
 import weakref
 from collections.abc import Sequence as SequenceOf
 from contextlib import ExitStack
-from dataclasses import dataclass
 from typing import Any
 
 from hicache.config import Config
 from hicache.engine.assembly import assemble
 from hicache.engine.model import ModelInfo
 from hicache.engine.output import Detokenizer, ReplyWriter, Sink, StopFilter
+from hicache.engine.request import CacheOptions, Prompt, Request
 from hicache.engine.sequence import Sampling, Sequence
-from hicache.engine.tokenizer import Message, context_exceeded
+from hicache.engine.tokenizer import context_exceeded
 from hicache.errors import RequestError
 from hicache.radix.keys import Namespace
 from hicache.sampler.params import SamplingParams
-
-Prompt = str | SequenceOf[int] | SequenceOf[Message]  # text, token ids or a conversation
-
-
-@dataclass(frozen=True)
-class Request:
-    """A prompt that has been tokenised and checked."""
-
-    tokens: list[int]
-    params: SamplingParams
-    namespace: Namespace
-    continues_text: bool  # otherwise the reply is a message of its own
+from hicache.tiers.cache import Caching
 
 
 class Core:
@@ -43,37 +32,45 @@ class Core:
             self.close = weakref.finalize(self, cleanup.pop_all().close)
         self.loop, self.context_tokens, self._identity = assembly.loop, assembly.context_tokens, assembly.identity
 
-    def prepare(self, prompt: Prompt, params: SamplingParams | None, cache_salt: str | None) -> Request:
-        """Raises RequestError for a request that cannot be served."""
-        messages = [item for item in prompt if isinstance(item, dict)] if isinstance(prompt, list | tuple) else []
+    def namespace(self, options: CacheOptions) -> Namespace:
+        # A mistyped keyword would put a request in another's cache.
+        if unknown := options.keys() - CacheOptions.__annotations__.keys():
+            raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
+        return Namespace.derive(self._identity, options.get("tenant") or "", options.get("cache_salt") or "")
+
+    def tokenize(self, prompt: Prompt, as_prefix: bool = False) -> list[int]:
+        """`as_prefix` gives only the tokens that every continuation of the prompt starts with."""
         if isinstance(prompt, str):
             tokens = self.tokenizer.encode(prompt, self.context_tokens)
-        elif messages and len(messages) == len(prompt):
-            tokens = self.tokenizer.encode_chat(messages, self.context_tokens)
-        else:
-            tokens = _token_ids(prompt)
-        if not tokens:
+            return tokens[:-1] if as_prefix else tokens  # the last could merge with what follows
+        if messages := _messages(prompt):
+            return self.tokenizer.encode_chat(messages, self.context_tokens, start_reply=not as_prefix)
+        tokens, vocab_size = _token_ids(prompt), self._model.spec.vocab_size
+        if outside := [token for token in tokens if not 0 <= token < vocab_size]:
+            raise RequestError(f"the token id {outside[0]} is outside the vocabulary of {vocab_size}", "prompt")
+        return tokens
+
+    def prepare(self, prompt: Prompt, params: SamplingParams | None, options: CacheOptions) -> Request:
+        """Raises RequestError for a request that cannot be served."""
+        if not (tokens := self.tokenize(prompt)):
             raise RequestError("the prompt is empty")
         if len(tokens) >= self.context_tokens:
             raise context_exceeded(len(tokens), self.context_tokens)
-        vocab_size = self._model.spec.vocab_size
-        if outside := [token for token in (min(tokens), max(tokens)) if not 0 <= token < vocab_size]:
-            raise RequestError(f"the token id {outside[0]} is outside the vocabulary of {vocab_size}", "prompt")
-        namespace = Namespace.derive(self._identity, salt=cache_salt or "")
-        return Request(tokens, params or SamplingParams(), namespace, continues_text=not messages)
+        if max(tokens) >= self._model.spec.vocab_size:
+            raise RequestError(f"the tokenizer gave the id {max(tokens)}, which the model does not have", "prompt")
+        caching = Caching.STORAGE if options.get("cache_storage", True) else Caching.MEMORY
+        return Request(tokens, params or SamplingParams(), self.namespace(options), caching, not _messages(prompt))
 
     def prepare_all(
-        self, prompts: str | SequenceOf[Prompt], params: SamplingParams | None, cache_salt: str | None
+        self, prompts: str | SequenceOf[Prompt], params: SamplingParams | None, options: CacheOptions
     ) -> list[Request]:
-        return [
-            self.prepare(prompt, params, cache_salt) for prompt in ([prompts] if isinstance(prompts, str) else prompts)
-        ]
+        return [self.prepare(one, params, options) for one in ([prompts] if isinstance(prompts, str) else prompts)]
 
     def submit(self, request: Request, sink: Sink) -> Sequence:
         """`sink` gets each piece of the reply, or an error, on the engine's thread."""
         detokenizer = Detokenizer(self.tokenizer, request.tokens if request.continues_text else [])
         writer = ReplyWriter(detokenizer, StopFilter(request.params.stop), len(request.tokens), sink)
-        sequence = Sequence(list(request.tokens), self._sampling(request), request.namespace, writer)
+        sequence = Sequence(list(request.tokens), self._sampling(request), request.namespace, writer, request.caching)
         self.loop.submit(sequence)
         return sequence
 
@@ -90,6 +87,11 @@ class Core:
             seed=secrets.randbits(64) if params.seed is None else params.seed,
             logprobs=params.logprobs,
         )
+
+
+def _messages(prompt: Any) -> list[dict[str, Any]]:
+    """Empty unless the prompt is a conversation."""
+    return list(prompt) if isinstance(prompt, list | tuple) and all(isinstance(item, dict) for item in prompt) else []
 
 
 def _token_ids(prompt: Any) -> list[int]:

@@ -1,21 +1,28 @@
 """The engine's thread: plan, execute, commit. Other threads reach it only through a queue."""
 
+import contextlib
 import logging
 import threading
+import time
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, InvalidStateError
 from functools import partial
+from pathlib import Path
 from queue import Empty, SimpleQueue
 from typing import Any
 
-from hicache.engine.plan import Outcome, Runner
-from hicache.engine.scheduler import ScheduledStep, Scheduler
+from hicache.engine.crash_dump import write_crash_dump
+from hicache.engine.plan import Runner
+from hicache.engine.scheduler import Scheduler
 from hicache.engine.sequence import Sequence
-from hicache.errors import EngineError
+from hicache.engine.stepper import Stepper
+from hicache.errors import EngineClosedError, EngineError, HicacheError
+from hicache.tiers.control import CacheControl, Task, Value
 
 logger = logging.getLogger(__name__)
 
-_TRANSFER_POLL_S = 0.05  # transfers wake the loop when they end; this is for those that never do
+_TRANSFER_POLL_S = 0.01  # transfers wake the loop when they end; this is for their deadlines
+_IDLE_POLL_S = 5.0
 
 
 class Mailbox:
@@ -30,8 +37,8 @@ class Mailbox:
     def wake(self) -> None:
         self.post(lambda: None)
 
-    def run_pending(self, wait_s: float | None) -> None:
-        """Waits that long for a first command; None is for ever."""
+    def run_pending(self, wait_s: float) -> None:
+        """Waits that long for a first command."""
         try:
             command = self._commands.get(timeout=wait_s)
         except Empty:
@@ -41,123 +48,120 @@ class Mailbox:
             self._commands.get()()
 
 
-class Stepper:
-    """Plan, launch, commit. Where steps overlap, the commit is that of the step before."""
-
-    def __init__(self, scheduler: Scheduler, runner: Runner) -> None:
-        self._scheduler = scheduler
-        self._runner = runner
-        self._in_flight: tuple[ScheduledStep, Callable[[], list[Outcome]]] | None = None
-
-    def advance(self) -> bool:
-        """Returns whether there was anything to do."""
-        step = self._scheduler.plan()
-        due = (step, self._runner.launch(step.plan)) if step else None
-        if self._runner.overlaps_steps:
-            due, self._in_flight = self._in_flight, due
-        if due:
-            self._scheduler.commit(due[0], due[1]())
-        return bool(step or due)
-
-
 class StepLoop:
-    def __init__(self, scheduler: Scheduler, runner: Runner, mailbox: Mailbox) -> None:
+    def __init__(
+        self, scheduler: Scheduler, runner: Runner, mailbox: Mailbox, step_timeout_s: float, dump_folder: Path | None
+    ) -> None:
+        self.failure: EngineError | None = None
         self._scheduler = scheduler
         self._stepper = Stepper(scheduler, runner)
         self._mailbox = mailbox
-        self._lock = threading.Lock()  # nothing is posted once `failure` is set
-        self._flushes: list[Future[None]] = []
-        self._arriving = 0
+        self._dump_folder = dump_folder
+        self._lock = threading.Lock()  # nothing new is accepted once `failure` is set
+        self._arriving: set[Sequence] = set()
+        self._tasks: dict[Future[Any], Task[Any]] = {}
         self._final_stats: dict[str, Any] | None = None
-        self.failure: EngineError | None = None
-        self._thread = threading.Thread(target=self._run, name="hicache-engine", daemon=True)
-        self._thread.start()
+        self._step_started_s: float | None = None
+        self._ended = threading.Event()  # the thread has returned, or is stuck
+        threading.Thread(target=self._run, name="hicache-engine", daemon=True).start()
+        threading.Thread(target=self._watch, args=[step_timeout_s], name="hicache-watchdog", daemon=True).start()
 
     @property
     def open_requests(self) -> int:
         self._raise_if_stopped()
-        return self._arriving + len(self._scheduler.waiting) + len(self._scheduler.running)
+        return len(self._arriving) + len(self._scheduler.waiting) + len(self._scheduler.running)
 
     def submit(self, sequence: Sequence) -> None:
         with self._lock:
             self._raise_if_stopped()
-            self._arriving += 1
-            self._mailbox.post(partial(self._add, sequence))
+            self._arriving.add(sequence)
+        self._mailbox.post(partial(self._add, sequence))
 
     def cancel(self, sequence: Sequence) -> None:
         self._mailbox.post(lambda: self._scheduler.remove(sequence))
 
-    def flush(self) -> Future[None]:
-        done: Future[None] = Future()
-        done.set_running_or_notify_cancel()  # a caller that gives up must not cancel it
+    def run(self, make_task: Callable[[Scheduler], Task[Value]]) -> Future[Value]:
+        """Resume a generator between steps until it returns. Cancelling the future closes it."""
+        future: Future[Value] = Future()
         with self._lock:
             self._raise_if_stopped()
-            self._flushes = [flush for flush in self._flushes if not flush.done()] + [done]
-            self._mailbox.post(lambda: None if self.failure else self._scheduler.cache.flush(done))
-        return done
+            self._tasks[future] = make_task(self._scheduler)
+        self._mailbox.wake()
+        return future
 
     def stats(self) -> dict[str, Any]:
         """Reads counters only, so it needs no turn on the engine's thread."""
-        if self._final_stats:
-            return self._final_stats
-        scheduler = self._scheduler
-        return {
-            "running_requests": len(scheduler.running),
-            "waiting_requests": len(scheduler.waiting),
-            **vars(scheduler.counters),
-            "cached_tokens": scheduler.hits.total,
-            "cached_tokens_by_tier": dict(vars(scheduler.hits)),
-            "tiers": scheduler.cache.stats(),
-        }
+        return self._final_stats or self._scheduler.stats()
 
     def stop(self) -> None:
         """Fails open requests, and returns once memory has been written back."""
-        self._refuse_work(EngineError("the engine is closed"))
+        self._refuse_work(EngineClosedError("the engine has been shut down"))
         self._mailbox.wake()
-        self._thread.join()
+        self._ended.wait()
         self._final_stats = self.stats()
         del self._scheduler, self._stepper  # gives the weights and pools back, whoever still holds the engine
 
     def _run(self) -> None:
         try:
             while not self.failure:
-                self._mailbox.run_pending(wait_s=self._step())
-            for sequence in self._fail_open_requests():
-                self._scheduler.remove(sequence)
-            self._write_back()
+                self._mailbox.run_pending(wait_s=self._turn())
+            if not self._ended.is_set():
+                self._shut_down()
         except Exception as error:
-            logger.exception("The engine failed")
-            self._refuse_work(EngineError(f"the engine failed: {error!r}"))
-            self._fail_open_requests()
-        for flush in self._flushes:
-            if not flush.done():
-                flush.set_exception(self.failure)
+            if not self._ended.is_set():
+                logger.exception("The engine failed")
+                self._crash(f"the engine failed: {type(error).__name__}")
+        self._ended.set()
 
-    def _step(self) -> float | None:
+    def _turn(self) -> float:
         """Returns how long the loop may then sleep."""
-        if self._stepper.advance():
+        self._step_started_s = time.monotonic()
+        stepped = self._stepper.advance()
+        self._step_started_s = None
+        for future, task in list(self._tasks.items()):
+            if not _resume(task, future):
+                del self._tasks[future]
+        if stepped:
             return 0
-        return _TRANSFER_POLL_S if self._scheduler.cache.busy or self._scheduler.waiting else None
+        is_waiting = self._scheduler.cache.busy or self._scheduler.waiting or self._tasks
+        return _TRANSFER_POLL_S if is_waiting else _IDLE_POLL_S
 
     def _add(self, sequence: Sequence) -> None:
         self._scheduler.add(sequence)
-        with self._lock:
-            self._arriving -= 1
+        self._arriving.remove(sequence)
 
-    def _fail_open_requests(self) -> list[Sequence]:
-        assert self.failure is not None
-        self._mailbox.run_pending(wait_s=0)
-        sequences = [*self._scheduler.waiting, *self._scheduler.running]
-        for sequence in sequences:
-            sequence.listener.on_error(self.failure)
-        return sequences
-
-    def _write_back(self) -> None:
+    def _shut_down(self) -> None:
         cache = self._scheduler.cache
-        cache.flush(Future())
-        while cache.busy:
+        for sequence in self._fail_open_work():
+            self._scheduler.remove(sequence)
+        for _ in CacheControl(cache).flush():
             self._mailbox.run_pending(_TRANSFER_POLL_S)
             cache.poll()
+
+    def _watch(self, timeout_s: float) -> None:
+        while not self._ended.wait(timeout_s / 4):
+            if (started_s := self._step_started_s) and time.monotonic() - started_s > timeout_s:
+                logger.error("A step has run for over %g s; see --watchdog-timeout", timeout_s)
+                self._crash(f"the engine is stuck: a step has run for over {timeout_s:g} s")
+                self._ended.set()
+
+    def _crash(self, reason: str) -> None:
+        self._refuse_work(EngineError(reason))
+        try:
+            if self._dump_folder:
+                write_crash_dump(self._dump_folder, reason, self._scheduler)
+        finally:
+            self._fail_open_work()
+
+    def _fail_open_work(self) -> list[Sequence]:
+        assert self.failure is not None
+        sequences = [*self._arriving, *self._scheduler.waiting, *self._scheduler.running]
+        for sequence in sequences:
+            sequence.listener.on_error(self.failure)
+        while self._tasks:
+            with contextlib.suppress(InvalidStateError):
+                self._tasks.popitem()[0].set_exception(self.failure)
+        return sequences
 
     def _refuse_work(self, failure: EngineError) -> None:
         with self._lock:
@@ -165,4 +169,19 @@ class StepLoop:
 
     def _raise_if_stopped(self) -> None:
         if self.failure:
-            raise EngineError(str(self.failure))
+            raise type(self.failure)(str(self.failure))
+
+
+def _resume(task: Task[Value], future: Future[Value]) -> bool:
+    """Returns whether the task goes on."""
+    with contextlib.suppress(InvalidStateError):  # the caller has cancelled it
+        try:
+            if not future.cancelled():
+                next(task)
+                return True
+        except StopIteration as end:
+            future.set_result(end.value)
+        except HicacheError as error:
+            future.set_exception(error)
+    task.close()
+    return False

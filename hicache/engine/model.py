@@ -46,6 +46,8 @@ class ModelInfo:
         eos = generation.get("eos_token_id", settings.get("eos_token_id"))
         eos_tokens = {*(eos if isinstance(eos, list) else [eos]), tokenizer.eos_token}
         defaults = {name: generation[name] for name in _NEUTRAL_SAMPLING if generation.get(name) is not None}
+        if generation.get("do_sample") is False:
+            defaults["temperature"] = 0.0
         return ModelInfo(
             None if is_dummy else folder,
             spec,

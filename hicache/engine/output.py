@@ -48,6 +48,9 @@ class Detokenizer:
     def __init__(self, tokenizer: Tokenizer, context: Sequence[int]) -> None:
         self._decode = tokenizer.decode
         self._window = list(context[-_CONTEXT_TOKENS:])
+        # A window that started within a character would spoil the bytes after it too.
+        while self._window and b"\x80" <= tokenizer.token_bytes(self._window[0]) < b"\xc0":
+            del self._window[0]
         self._done_tokens = len(self._window)
 
     def push(self, token: int) -> str:

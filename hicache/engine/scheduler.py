@@ -6,12 +6,14 @@ tokens, under one budget for the step. One step may be planned before the last i
 
 from collections import deque
 from dataclasses import dataclass
+from typing import Any
 
 from hicache.engine.plan import Outcome, Plan
 from hicache.engine.sequence import Sequence
 from hicache.errors import EngineError
 from hicache.kernels.interface import Span, StepLimits
-from hicache.tiers.cache import Lease, Match, TieredCache
+from hicache.tiers.cache import Caching, Lease, Match, TieredCache
+from hicache.tiers.control import Scope
 from hicache.tiers.restore import Hits
 
 _MAX_PASSED_OVER = 64  # bounds the matching that one step spends on sequences that must wait
@@ -77,6 +79,15 @@ class Scheduler:
         elif sequence in self.waiting:
             self.waiting.remove(sequence)
 
+    def stop_caching(self, scope: Scope) -> int:
+        """Part the sequences in the scope from the cache: they start over, in pages of their own."""
+        covered = [one for one in (*self.running, *self.waiting) if scope.covers(one.namespace, one.tokens)]
+        for sequence in reversed(covered):
+            sequence.caching = Caching.OFF
+            if sequence in self.running and self.running[sequence].lease.caching:
+                self._preempt(sequence)
+        return len(covered)
+
     def plan(self) -> ScheduledStep | None:
         """None if nothing can run until a request, a transfer or a commit arrives."""
         self.cache.poll()
@@ -86,7 +97,8 @@ class Scheduler:
             self._admit_waiting()
         shares, plan = self._share_budget(list(filter(self._can_run, self.running.values()))), Plan([], [])
         for seat, count in shares.items():
-            start, seat.scheduled = seat.scheduled, seat.scheduled + count
+            start, count = seat.lease.restore.trim(seat.scheduled, count, seat.known)
+            seat.scheduled = start + count
             tokens = seat.sequence.tokens[start : seat.scheduled] or [~seat.last_draw]
             wants_logits = seat.scheduled == seat.known
             plan.spans.append(Span(tokens, start, list(seat.lease.pages), wants_logits))
@@ -110,21 +122,31 @@ class Scheduler:
             self.counters.computed_tokens += len(span.tokens)
             self.counters.generated_tokens += len(outcome.samples)
             self.cache.publish(seat.lease, sequence.tokens, seat.computed)
+            if outcome.samples and sequence.hits and not sequence.has_replied:
+                self.hits += sequence.hits
+                self.counters.requests += 1
+                self.counters.prompt_tokens += len(sequence.tokens)
             if not all(map(sequence.append, outcome.samples)):
                 self.remove(sequence)
 
+    def stats(self) -> dict[str, Any]:
+        return {
+            "running_requests": len(self.running),
+            "waiting_requests": len(self.waiting),
+            **vars(self.counters),
+            "cached_tokens": self.hits.total,
+            "cached_tokens_by_tier": dict(vars(self.hits)),
+            "tiers": self.cache.stats(),
+        }
+
     def _start_if_restored(self, seat: Seat) -> None:
-        if not seat.waiting_for_kv or not seat.lease.usable:
+        if not seat.waiting_for_kv or not seat.lease.restore.usable:
             return
-        sequence, hits = seat.sequence, seat.lease.hits
+        sequence, hits = seat.sequence, seat.lease.restore.hits
         seat.waiting_for_kv = False
         seat.computed = seat.scheduled = hits.total
         self.cache.publish(seat.lease, sequence.tokens, seat.computed)
-        if sequence.hits is None:
-            sequence.hits = hits
-            self.hits += hits
-            self.counters.requests += 1
-            self.counters.prompt_tokens += len(sequence.tokens)
+        sequence.hits = sequence.hits or hits
 
     def _grow_running(self) -> bool:
         """Give each sequence a page for its next token; returns whether there was enough for all."""
@@ -147,7 +169,7 @@ class Scheduler:
         passed_over: list[Sequence] = []
         while self.waiting and len(self.running) < self._max_seats and len(passed_over) < _MAX_PASSED_OVER:
             sequence = self.waiting[0]
-            match = self.cache.match(sequence.namespace, sequence.tokens)
+            match = self.cache.match(sequence.namespace, sequence.tokens, sequence.caching)
             if self._next_page_is_coming(match):
                 passed_over.append(self.waiting.popleft())
                 continue
@@ -164,7 +186,8 @@ class Scheduler:
         start = len(match.on_device) * self.cache.page_size
         end = start + self.cache.page_size
         return end <= len(match.tokens) and any(
-            len(seat.lease.path) <= len(match.on_device)
+            seat.lease.caching
+            and len(seat.lease.path) <= len(match.on_device)
             and other.namespace == match.namespace
             and other.tokens[start:end] == match.tokens[start:end]
             and other.tokens[:start] == match.tokens[:start]

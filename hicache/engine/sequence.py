@@ -6,6 +6,7 @@ from typing import Literal, Protocol
 from hicache.errors import HicacheError
 from hicache.radix.keys import Namespace
 from hicache.sampler.draw import Draw, Sample, keyed_uniform
+from hicache.tiers.cache import Caching
 from hicache.tiers.restore import Hits
 
 FinishReason = Literal["stop", "length"]
@@ -43,12 +44,15 @@ class Sequence:
     sampling: Sampling
     namespace: Namespace
     listener: Listener
+    caching: Caching = Caching.STORAGE
+    has_replied: bool = False
     hits: Hits | None = None  # of the prompt, when it first ran
 
     def append(self, sample: Sample) -> bool:
         """Returns whether the sequence goes on."""
         assert self.hits is not None
         self.tokens.append(sample.token)
+        self.has_replied = True
         reason: FinishReason | None = None
         if sample.token in self.sampling.stop_tokens:
             reason = "stop"

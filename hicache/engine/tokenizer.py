@@ -51,11 +51,11 @@ class Tokenizer:
         self._check(text, max_tokens)
         return _encode(self._backend, text, add_special_tokens=True)
 
-    def encode_chat(self, messages: Sequence[Message], max_tokens: int) -> list[int]:
+    def encode_chat(self, messages: Sequence[Message], max_tokens: int, start_reply: bool = True) -> list[int]:
         """Only the template can write special tokens; in a message they stay plain text."""
         marker = secrets.token_hex(16)
         # Splitting each special token with a marker lets it pass through the template unseen.
-        text = self._render([self._mark(message, marker) for message in messages])
+        text = self._render([self._mark(message, marker) for message in messages], start_reply)
         self._check(text.replace(marker, ""), max_tokens)
         if marker not in text:
             return _encode(self._backend, text)
@@ -68,6 +68,10 @@ class Tokenizer:
     def decode(self, tokens: Sequence[int]) -> str:
         return str(self._backend.decode(tokens, skip_special_tokens=True))
 
+    def excerpt(self, tokens: Sequence[int]) -> str:
+        """Special tokens included."""
+        return str(self._backend.decode(tokens, skip_special_tokens=False))
+
     def token_bytes(self, token: int) -> bytes:
         """What one token adds to a text, which may be part of a character."""
         piece: str = self._backend.id_to_token(token) or ""
@@ -77,14 +81,14 @@ class Tokenizer:
             return bytes(map(_BYTE_OF_CHARACTER.__getitem__, piece))
         return piece.replace("▁", " ").encode()
 
-    def _render(self, messages: list[Message]) -> str:
+    def _render(self, messages: list[Message], start_reply: bool = True) -> str:
         if not self._chat_template:
             raise RequestError("this model has no chat template; give one with --chat-template", "messages")
         template = self._chat_template if isinstance(self._chat_template, str) else None
         try:
             return str(
                 self._wrapper.apply_chat_template(
-                    messages, chat_template=template, add_generation_prompt=True, tokenize=False
+                    messages, chat_template=template, add_generation_prompt=start_reply, tokenize=False
                 )
             )
         except (jinja2.TemplateError, TypeError, ValueError) as error:

@@ -84,16 +84,24 @@ class _SpanOps:
     def _append(self, layer: int, keys: torch.Tensor, values: torch.Tensor) -> list[torch.Tensor]:
         """Write the span's KV; return the whole sequence's, [tokens, kv_heads, head_dim]."""
         span, layout = self._span, self._layout
-        key_blocks, value_blocks = self._blocks[:, :, layer].chunk(2, dim=-1)
+        blocks, size = self._blocks[:, :, layer], BLOCK_TOKENS * layout.head_dim
         stores = (  # each [pages, kv_heads, blocks, tokens, head_dim]
-            key_blocks.unflatten(-1, (-1, BLOCK_TOKENS)).transpose(-1, -2),
-            value_blocks.unflatten(-1, (BLOCK_TOKENS, -1)),
+            blocks[..., :size].unflatten(-1, (-1, BLOCK_TOKENS)).mT,
+            blocks[..., size : 2 * size].unflatten(-1, (BLOCK_TOKENS, -1)),
         )
         positions = torch.arange(span.end)
         page = torch.tensor(span.pages)[positions // layout.page_size]
         block, token = positions % layout.page_size // BLOCK_TOKENS, positions % BLOCK_TOKENS
-        new = slice(span.start, None)
-        for store, rows in zip(stores, (keys.to(layout.dtype), values.to(layout.dtype)), strict=True):
-            store[page[new], :, block[new], token[new]] = rows
-            self.finite &= bool(rows.isfinite().all())
-        return [store[page, :, block, token].float() for store in stores]
+        new, everything = ((page[start:], slice(None), block[start:], token[start:]) for start in (span.start, 0))
+        sequence = []
+        for half, (store, rows) in enumerate(zip(stores, (keys, values), strict=True)):
+            if layout.is_quantised:
+                scales = blocks[..., 2 * size :].view(torch.float32).chunk(2, dim=-1)[half]
+                scales[new] = rows.abs().amax(-1) / 127
+                store[new] = (rows / scales[new][..., None]).nan_to_num().round().to(torch.int8)
+                sequence.append(store[everything] * scales[everything][..., None])
+            else:
+                store[new] = rows.to(layout.dtype)
+                sequence.append(store[everything].float())
+            self.finite &= bool(sequence[-1].isfinite().all())
+        return sequence

@@ -11,6 +11,10 @@ class DummySource:
         self._device = device
         self._device_name = device_name
 
+    def __contains__(self, name: str) -> bool:
+        """Anything can be read, but nothing optional is there."""
+        return False
+
     def read(self, name: str, shape: tuple[int, ...]) -> torch.Tensor:
         generator = torch.Generator(self._device).manual_seed(zlib.crc32(name.encode()))
         tensor = torch.empty(shape, dtype=self._dtype, device=self._device)

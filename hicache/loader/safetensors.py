@@ -25,6 +25,9 @@ class SafetensorsSource:
         self._shard_of = {name: shard for shard in self._shards for name in shard.names}
         self._digests: dict[str, str] = {}
 
+    def __contains__(self, name: str) -> bool:
+        return name in self._shard_of
+
     def read(self, name: str, shape: tuple[int, ...]) -> torch.Tensor:
         if name not in self._shard_of:
             raise ConfigError(f"the checkpoint in {self._folder} lacks the tensor {name}")

@@ -1,34 +1,39 @@
 """The transformer decoder."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Generic
+from typing import Generic, Protocol
 
 import torch
 
 from hicache.kernels.interface import Attention, Backend, Linear, Matrix, Norm, Ops, Rows
 from hicache.models.spec import ModelSpec
 
-ReadTensor = Callable[[str, tuple[int, ...]], torch.Tensor]  # by name and expected shape
+_EMBEDDING, _HEAD = "model.embed_tokens", "lm_head"
+
+
+class Tensors(Protocol):
+    def __contains__(self, name: str) -> bool: ...
+
+    def read(self, name: str, shape: tuple[int, ...]) -> torch.Tensor: ...
 
 
 @dataclass(frozen=True)
 class _Weights:
     """Reads the tensors under one name prefix."""
 
-    read: ReadTensor
+    tensors: Tensors
     spec: ModelSpec
     prefix: str = ""
 
     def under(self, name: str) -> "_Weights":
-        return _Weights(self.read, self.spec, f"{self.prefix}{name}.")
+        return _Weights(self.tensors, self.spec, f"{self.prefix}{name}.")
 
     def linear(self, name: str, outputs: int, inputs: int, bias: bool = False) -> Linear:
-        weight = self.read(f"{self.prefix}{name}.weight", (outputs, inputs))
-        return Linear(weight, self.read(f"{self.prefix}{name}.bias", (outputs,)) if bias else None)
+        weight = self.tensors.read(f"{self.prefix}{name}.weight", (outputs, inputs))
+        return Linear(weight, self.tensors.read(f"{self.prefix}{name}.bias", (outputs,)) if bias else None)
 
     def norm(self, name: str, width: int) -> Norm:
-        return Norm(self.read(f"{self.prefix}{name}.weight", (width,)).float(), self.spec.norm_epsilon)
+        return Norm(self.tensors.read(f"{self.prefix}{name}.weight", (width,)).float(), self.spec.norm_epsilon)
 
 
 class _SelfAttention(Generic[Matrix]):
@@ -63,8 +68,8 @@ class _GatedMlp(Generic[Matrix]):
 class Decoder(Generic[Matrix]):
     """Embeddings, then blocks that each add to the residual stream from a normalised copy of it."""
 
-    def __init__(self, spec: ModelSpec, read: ReadTensor, backend: Backend[Matrix]) -> None:
-        weights, hidden = _Weights(read, spec), spec.hidden_size
+    def __init__(self, spec: ModelSpec, tensors: Tensors, backend: Backend[Matrix]) -> None:
+        weights, hidden = _Weights(tensors, spec), spec.hidden_size
         self._blocks: list[tuple[Norm, _SelfAttention[Matrix] | _GatedMlp[Matrix]]] = []
         for index in range(spec.layers):
             layer = weights.under(f"model.layers.{index}")
@@ -74,9 +79,13 @@ class Decoder(Generic[Matrix]):
                 (layer.norm("post_attention_layernorm", hidden), _GatedMlp(layer.under("mlp"), backend))
             )
         self._norm = weights.norm("model.norm", hidden)
-        self._embedding = self._head = backend.pack(weights.linear("model.embed_tokens", spec.vocab_size, hidden))
-        if not spec.tied_embeddings:
-            self._head = backend.pack(weights.linear("lm_head", spec.vocab_size, hidden))
+        names = [_EMBEDDING, _HEAD]
+        if spec.tied_embeddings:  # a checkpoint may hold either; as in Transformers, two that differ are both used
+            names = [name for name in names if f"{name}.weight" in tensors] or [_EMBEDDING]
+        embedding, *heads = (weights.linear(name, spec.vocab_size, hidden) for name in names)
+        self._embedding = self._head = backend.pack(embedding)
+        if heads and not (spec.tied_embeddings and torch.equal(embedding.weight, heads[0].weight)):
+            self._head = backend.pack(heads[0])
 
     def __call__(self, ops: Ops[Rows, Matrix]) -> Rows:
         hidden = ops.embed(self._embedding)

@@ -2,6 +2,7 @@
 
 from bisect import bisect_left, insort
 from collections.abc import Iterator, Sequence
+from itertools import islice
 
 from hicache.radix.keys import Namespace, page_key
 
@@ -19,6 +20,7 @@ class Node:
         "last_use",
         "namespace",
         "parent",
+        "storable",
         "stored",
         "tokens",
         "users",
@@ -36,6 +38,7 @@ class Node:
         self.users = 0  # running sequences that read the page
         self.uses = 0
         self.last_use = 0
+        self.storable = False  # some request that allows storage has used it
         self.stored = False  # believed to be in storage, or on its way there
 
     def lineage(self) -> Iterator["Node"]:
@@ -44,6 +47,13 @@ class Node:
         while node.parent:
             yield node
             node = node.parent
+
+    def doubt_ancestors(self) -> None:
+        """Stop believing that they are stored, so that the next write checks."""
+        for ancestor in islice(self.lineage(), 1, None):
+            if not ancestor.stored:
+                return
+            ancestor.stored = False
 
     def subtree(self) -> list["Node"]:
         """This node and its descendants, parents first."""
@@ -101,6 +111,10 @@ class RadixTree:
         del parent.branches[bisect_left(parent.branches, node.tokens)]
         if parent.parent is None and not parent.children:
             del self.roots[parent.namespace]
+
+    def nodes(self) -> list[Node]:
+        """Every page, parents first."""
+        return [node for root in self.roots.values() for node in root.subtree()[1:]]
 
     def touch(self, nodes: Sequence[Node], uses: int = 1) -> None:
         self._clock += 1

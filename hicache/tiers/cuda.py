@@ -7,6 +7,7 @@ Copies and steps are ordered by events, on the GPU:
 - Whatever reads pages out waits for the loads, whose pages are published before they arrive.
 """
 
+import logging
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, Future
@@ -15,24 +16,47 @@ from functools import cache, partial
 import numpy as np
 import torch
 
+from hicache.errors import ConfigError
 from hicache.kernels.cuda import pages as page_kernels
 from hicache.kernels.cuda.device import CudaDevice, Event, Stream
 from hicache.layout import PageLayout
-from hicache.tiers.memory import RamPages, aligned_rows
+from hicache.system import aligned_rows
+from hicache.tiers.memory import RamPages
+
+logger = logging.getLogger(__name__)
 
 _PIN_BYTES = 256 << 20
+_PIN_AHEAD_BYTES = 4 << 30
 
 
 class PinnedPages(RamPages):
-    """Pinned a piece at a time, so that RAM is taken only as the pool fills."""
+    """Pinned a piece at a time, ahead of need, so that RAM is taken only as the pool fills."""
 
-    def __init__(self, device: CudaDevice, layout: PageLayout, capacity: int) -> None:
+    def __init__(self, device: CudaDevice, layout: PageLayout, capacity: int, pinner: Executor | None = None) -> None:
+        """Without a `pinner`, all of it is pinned now."""
         super().__init__(layout, capacity)
         self._device = device
+        self._pinner = pinner
+        self._ahead_pages = _PIN_AHEAD_BYTES // layout.page_bytes
         self._pinned_pages = 0
+        self._pinning: Future[None] | None = None
+        self._pin(self._ahead_pages if pinner else capacity)
 
-    def ensure_resident(self, page_count: int) -> None:
-        while self._pinned_pages < page_count:
+    def usable_pages(self, wanted: int) -> int:
+        wanted = min(wanted + self._ahead_pages, self.capacity)
+        if self._pinner and wanted > self._pinned_pages and (not self._pinning or self._pinning.done()):
+            self._pinning = self._pinner.submit(self._pin_or_stop_growing, wanted)
+        return self._pinned_pages
+
+    def _pin_or_stop_growing(self, page_count: int) -> None:
+        try:
+            self._pin(page_count)
+        except ConfigError as error:
+            self.capacity = self._pinned_pages
+            logger.warning("The host pool stops growing at %d pages: %s", self.capacity, error)
+
+    def _pin(self, page_count: int) -> None:
+        while self._pinned_pages < min(page_count, self.capacity):
             piece = self.rows[self._pinned_pages :][: max(_PIN_BYTES // self.layout.page_bytes, 1)]
             self._device.pin(piece)
             self._pinned_pages += len(piece)
@@ -72,7 +96,6 @@ class CudaPages:
         return self._watchers.submit(self._last_load.synchronize)
 
     def offload(self, pages: list[int], host: RamPages, host_pages: list[int]) -> Future[None]:
-        host.ensure_resident(max(host_pages) + 1)
         move = self._mover(host.tensor, host_pages, pages, to_device=False)
         return self._watchers.submit(self._offloads.submit(partial(move, self._layers), [self._last_load]).synchronize)
 
@@ -99,7 +122,7 @@ class CudaPages:
     ) -> Callable[[range], None]:
         """Moves the given layers. The page numbers are uploaded once, on the stream that first calls it."""
         pairs = cache(partial(self._device.upload, np.column_stack([pages, host_pages]).astype(np.int32)))
-        return lambda layers: page_kernels.move(self.tensor, host, pairs(), layers, to_device)
+        return lambda layers: page_kernels.move(self.tensor, self.layout, host, pairs(), layers, to_device)
 
     def _thread_stream(self) -> Stream:
         if not hasattr(self._thread_streams, "stream"):

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from hicache.layout import PageLayout
-from hicache.system import reserve_memory
+from hicache.system import aligned_rows
 
 _PREFAULT_BYTES = 128 << 20
 
@@ -56,8 +56,9 @@ class RamPages:
         for row, page in zip(out, pages, strict=True):
             row[:] = self.rows[page]
 
-    def ensure_resident(self, page_count: int) -> None:
-        """Make the first pages ready for the device's copies. Plain RAM always is."""
+    def usable_pages(self, wanted: int) -> int:
+        """How many of the first pages the device can copy to now, given a hint of what is needed."""
+        return self.capacity
 
 
 class CpuDevicePages(RamPages):
@@ -88,11 +89,6 @@ class CpuDevicePages(RamPages):
 
     def offload(self, pages: list[int], host: RamPages, host_pages: list[int]) -> Future[None]:
         return self._copier.submit(_copy, self, pages, host, host_pages)
-
-
-def aligned_rows(count: int, row_bytes: int) -> np.ndarray:
-    """[count, row_bytes] of memory that suits direct I/O."""
-    return np.frombuffer(reserve_memory(count * row_bytes), np.uint8).reshape(count, row_bytes)
 
 
 def _copy(source: RamPages, source_pages: list[int], target: RamPages, target_pages: list[int]) -> None:

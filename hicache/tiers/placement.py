@@ -4,15 +4,20 @@ Two rules always hold. A page on the device has all its ancestors on the device,
 in the tree is on the device or the host.
 """
 
-from collections.abc import Callable, Collection, Container
+import time
+from collections.abc import Callable, Collection
 from concurrent.futures import Future
 from dataclasses import dataclass
 from itertools import takewhile
+from typing import Literal
 
+from hicache.radix.history import History
 from hicache.radix.tree import Node, RadixTree
-from hicache.tiers.memory import DeviceMemory, RamPages
+from hicache.tiers.memory import DeviceMemory, PageMemory, RamPages
 from hicache.tiers.storage import StorageTier
 from hicache.tiers.tier import MemoryTier, Pins, Slot
+
+WritePolicy = Literal["write_through", "write_through_selective", "write_back"]
 
 
 @dataclass(eq=False)
@@ -30,21 +35,30 @@ class Placement:
         device: MemoryTier[DeviceMemory],
         host: MemoryTier[RamPages] | None,
         storage: StorageTier | None,
-        write_through: bool,
+        write_policy: WritePolicy,
         wake: Callable[[], None],
+        clock_s: Callable[[], float] = time.monotonic,
     ) -> None:
         self.tree = RadixTree(device.memory.layout.page_size)
         self.device = device
         self.host = host
         self.storage = storage
-        self.wake = wake
-        self._write_through = write_through
+        self._wake = wake
+        self.lowest_memory: MemoryTier[PageMemory] = host or device
+        self.history = History()
+        self.pins: dict[Node, float] = {}  # the last page of each prompt pinned in memory, and until when
+        self._write_policy = write_policy
+        self._clock_s = clock_s
         self._offloads: list[_Offload] = []
         self._arriving: dict[Node, Slot] = {}  # where to read nodes whose host page is not filled yet
 
     @property
     def busy(self) -> bool:
-        return bool(self._offloads or (self.storage and self.storage.writes))
+        return bool(self._offloads or (self.storage and self.storage.writer.pending))
+
+    def wake_after(self, copy: Future[None]) -> None:
+        wake = self._wake  # a reference to `self` would form a cycle that keeps the pools alive
+        copy.add_done_callback(lambda _: wake())
 
     def is_in_transit(self, node: Node) -> bool:
         """Evicted from the device, and not yet readable on the host."""
@@ -57,20 +71,45 @@ class Placement:
         return self.host.slot(node) if self.host and node in self.host else self.device.slot(node)
 
     def on_publish(self, nodes: list[Node]) -> None:
-        if self._write_through and nodes:
-            self._offload(nodes, keep=())
+        if self._write_policy == "write_back":
+            return
+        self._offload([node for node in nodes if self._write_policy == "write_through" or node.uses > 1], keep=())
+        if self._deserves_storage(nodes[-1]):
             self._store(nodes[-1], whole_runs_only=True)
 
-    def on_release(self, path: list[Node]) -> None:
+    def on_release(self, path: list[Node], warmed: bool) -> None:
         for tier in filter(None, (self.device, self.host)):
             for node in path:
                 tier.order.reconsider(node)
-        if self._write_through and path:
-            self._store(path[-1])
+        if self._write_policy == "write_back" and not warmed:
+            return
+        if last := next(filter(self._deserves_storage, reversed(path)), None):
+            # The store may have evicted it since, and writing a page that is there costs a lookup.
+            for node in path if warmed else [last]:
+                node.stored = False
+            self._store(last)
 
-    def evict_from_device(self, wanted_pages: int, keep: Collection[Node] = ()) -> None:
-        """Evict until that many pages are free, or will be when transfers end."""
-        victims = self.device.choose_victims(wanted_pages, keep)
+    def pin(self, path: list[Node], seconds: float) -> bool:
+        """Keep a prompt in the lowest memory tier, unless pins would then take over half of it."""
+        pinned = {ancestor for node in (*self._live_pins(), path[-1]) for ancestor in node.lineage()}
+        if 2 * len(pinned) > self.lowest_memory.memory.capacity:
+            return False
+        self._offload([node for node in path if node in self.device], keep=set(path))
+        if not all(node in self.lowest_memory for node in path):
+            return False
+        self.pins[path[-1]] = self._clock_s() + seconds
+        return True
+
+    def evict_from_device(self, needed_pages: int, ahead_pages: int, keep: Collection[Node]) -> None:
+        """Evict until enough pages are free, or will be when transfers end.
+
+        Evicting some ahead gives their write-backs time to end before they are needed.
+        """
+        victims, wanted_pages = [], needed_pages + ahead_pages
+        if not self.host and self._live_pins():  # pins give way only if a request could not run otherwise
+            victims = self.device.choose_victims(wanted_pages, {*keep, *self.pins})
+            wanted_pages = needed_pages
+        victims += self.device.choose_victims(wanted_pages - len(victims), keep)
         # Parents first: if the host cannot take them all, it should keep the start of a prompt.
         self._offload(victims[::-1], keep={*keep, *victims})
         for node in victims:
@@ -83,22 +122,32 @@ class Placement:
 
     def drop(self, node: Node) -> None:
         """Take an unused node and its descendants out of memory, storing any that are not stored."""
-        leaves_first = node.subtree()[::-1]
-        for member in leaves_first:
+        for member in reversed(node.subtree()):
             self._store(member)
-        for member in leaves_first:
+            self.history.note(member.key, "evicted")
+        self.forget(node)
+
+    def forget(self, node: Node) -> None:
+        for member in reversed(node.subtree()):
+            assert not member.users
+            self.pins.pop(member, None)
             self.device.discard(member)
             if self.host:
                 self.host.discard(member)
         self.tree.remove(node)
 
     def drop_unused(self) -> None:
-        nodes = [node for root in self.tree.roots.values() for node in root.subtree()]
+        """Store everything, and keep in memory only what is in use or pinned there."""
+        nodes = self.tree.nodes()
+        for node in nodes:
+            if not node.stored and self._deserves_storage(node):
+                node.doubt_ancestors()  # there will be no second try
         # The least recently used go first, so that a small store ends up with the most recent.
         for node in sorted(nodes, key=lambda node: (node.last_use, -node.depth)):
             self._store(node)
-        for node in nodes:
-            if node.parent and not node.users and (node.parent.users or not node.parent.depth):
+        kept = {ancestor for node in self._live_pins() for ancestor in node.lineage()}
+        for node in reversed(nodes):
+            if not node.users and node not in kept:
                 self.drop(node)
 
     def poll(self) -> None:
@@ -112,14 +161,16 @@ class Placement:
                 if self.host and node in self.host and node not in self.device:
                     self._store(node)
             offload.pins.release()
-        if self.storage:
-            self.storage.poll_writes()
+        for node in self.storage.writer.poll() if self.storage else ():
+            if self._is_in_memory(node):
+                self._store(node)
 
-    def _offload(self, nodes: list[Node], keep: Container[Node]) -> None:
+    def _offload(self, nodes: list[Node], keep: Collection[Node]) -> None:
         host = self.host
         if not host or not (nodes := [node for node in nodes if node not in host and node not in self._arriving]):
             return
-        for victim in host.choose_victims(len(nodes), keep):
+        host.pool.capacity = host.memory.usable_pages(len(host.pages) + len(nodes))
+        for victim in host.choose_victims(len(nodes), {*keep, *self._live_pins()}):
             if victim in self.device:
                 host.discard(victim)
             else:
@@ -132,14 +183,28 @@ class Placement:
         pins = Pins([*sources.values(), *map(host.slot, nodes)])
         device_pages, host_pages = ([tier.pages[node] for node in nodes] for tier in (self.device, host))
         future = self.device.memory.offload(device_pages, host.memory, host_pages)
-        future.add_done_callback(lambda _: self.wake())
+        self.wake_after(future)
         self._offloads.append(_Offload(sources, pins, future))
         self._arriving |= sources
 
     def _store(self, node: Node, whole_runs_only: bool = False) -> None:
-        """Write a whole page to storage, after those of its ancestors that are not there."""
-        if not self.storage or node.stored or len(node.tokens) < self.tree.page_size:
+        """Write a page that deserves it to storage, after those of its ancestors that are not there."""
+        if not self.storage or node.stored or not self._deserves_storage(node):
             return
         chain = list(takewhile(lambda ancestor: not ancestor.stored, node.lineage()))[::-1]
-        if not whole_runs_only or len(chain) >= self.storage.run_pages:
-            self.storage.start_write(chain, [self.locate(member) for member in chain])
+        if not whole_runs_only or len(chain) >= self.storage.link.run_pages:
+            self.storage.writer.start(chain, [self.locate(member) for member in chain])
+
+    def _deserves_storage(self, node: Node) -> bool:
+        if not self.storage or not node.storable or len(node.tokens) < self.tree.page_size:
+            return False
+        return node.uses > 1 or not (
+            self._write_policy == "write_through_selective" or self.storage.writer.budget_is_low
+        )
+
+    def _is_in_memory(self, node: Node) -> bool:
+        return node in self.device or node in self.lowest_memory
+
+    def _live_pins(self) -> Collection[Node]:
+        self.pins = {node: until_s for node, until_s in self.pins.items() if until_s > self._clock_s()}
+        return self.pins

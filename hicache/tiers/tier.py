@@ -44,8 +44,8 @@ class MemoryTier(Generic[Memory]):
     def stats(self) -> dict[str, int]:
         layout, used_pages = self.memory.layout, self.pool.capacity - self.pool.free_pages
         return {
-            "capacity_bytes": self.pool.capacity * layout.page_bytes,
-            "capacity_tokens": self.pool.capacity * layout.page_size,
+            "capacity_bytes": self.memory.capacity * layout.page_bytes,
+            "capacity_tokens": self.memory.capacity * layout.page_size,
             "used_bytes": used_pages * layout.page_bytes,
             "cached_pages": len(self.pages),
             "evicted_pages": self.evicted_pages,

@@ -1,21 +1,9 @@
 import time
 
 import pytest
-from starlette.testclient import TestClient
 
-from hicache import AsyncEngine
 from hicache.api import http as http_module
 from hicache.engine.platforms.cpu import CpuRunner
-from hicache.server import create_app
-
-
-@pytest.fixture
-def serve(tiny_model):
-    def serve(**options):
-        engine = AsyncEngine(tiny_model, device="cpu", storage="none", **options)
-        return TestClient(create_app(engine), "http://localhost")
-
-    return serve
 
 
 @pytest.mark.parametrize(
@@ -40,7 +28,7 @@ def test_admin_routes_need_the_key_beyond_loopback(serve):
         statuses = [
             http.post("/flush_cache", headers={"Authorization": f"Bearer {key}"}).status_code for key in ("x", "secret")
         ]
-        assert statuses == [401, 200]
+        assert statuses == [403, 200]
 
 
 def test_health_turns_red_when_the_engine_fails(serve, monkeypatch):

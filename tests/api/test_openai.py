@@ -177,7 +177,8 @@ def test_work_stops_when_the_client_leaves(http, eventually, stream, prompt_toke
     body = json.dumps({"prompt": [9] * prompt_tokens, "max_tokens": 8000, "ignore_eos": True, "stream": stream})
     with socket.create_connection((http.base_url.host, http.base_url.port)) as connection:
         connection.sendall(
-            f"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
+            b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nX-Api-Key: secret\r\n"
+            + f"Content-Length: {len(body)}\r\n\r\n{body}".encode()
         )
         eventually(lambda: stats()["running_requests"] == 1)
     eventually(lambda: stats()["running_requests"] == stats()["tiers"]["device"]["pages_in_use"] == 0)
@@ -185,7 +186,7 @@ def test_work_stops_when_the_client_leaves(http, eventually, stream, prompt_toke
 
 
 def test_the_benchmark_workloads_hit(url):
-    client, documents = Client(url, SMOLLM), ["Red. " * 40, "Blue. " * 40]
+    client, documents = Client(url, SMOLLM, "secret"), ["Red. " * 40, "Blue. " * 40]
     for replies in (
         workloads.rag(client, documents, 3, 2, 4),
         workloads.chat(client, [d[1:] for d in documents], 3, 2, 4),

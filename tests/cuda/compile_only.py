@@ -24,18 +24,18 @@ from hicache.models.shapes import SHAPES
 from tests.cuda.interpreted import InterpretedDevice
 
 
-def launch_everything(shape, dtype, **changes):
+def launch_everything(shape, dtype, kv_dtype, **changes):
     spec = family(shape["model_type"])(AutoConfig.for_model(**shape))
     spec = replace(spec, layers=1, vocab_size=16, hidden_size=256, mlp_size=64, **changes)
-    layout, device = PageLayout(1, spec.kv_heads, spec.head_dim, 16, dtype), InterpretedDevice()
+    layout, device = PageLayout(1, spec.kv_heads, spec.head_dim, 16, kv_dtype), InterpretedDevice()
     backend, pool = CudaBackend(device, dtype), pages.allocate_pool(layout, 1, "cpu")
-    decoder = Decoder(spec, DummySource(dtype, "cpu", "").read, backend)
+    decoder = Decoder(spec, DummySource(dtype, "cpu", ""), backend)
     for device.multiprocessors in (1, 132):  # attention whole, and split
         step = backend.prepare(decoder, layout, pool, StepLimits(16, 4, 16))
         step([Span([0], 0, [0], True), Span([0, 0], 0, [0], True)])
     host, pairs = torch.empty(1, layout.page_bytes, dtype=torch.uint8), torch.zeros(1, 2, dtype=torch.int32)
     for to_device in (True, False):
-        pages.move(pool, host, pairs, range(1), to_device)
+        pages.move(pool, layout, host, pairs, range(1), to_device)
 
 
 def main(capability):
@@ -52,8 +52,9 @@ def main(capability):
 
     triton.JITFunction.run = compile_instead
     for dtype in (torch.bfloat16, torch.float16):
-        launch_everything(SHAPES["Llama-3.1-8B"], dtype)
-        launch_everything(SHAPES["Qwen3-0.6B"], dtype, windows=(100,), heads=24, head_dim=80)
+        launch_everything(SHAPES["Llama-3.1-8B"], dtype, dtype)
+        launch_everything(SHAPES["Llama-3.1-8B"], dtype, torch.int8)
+        launch_everything(SHAPES["Qwen3-0.6B"], dtype, dtype, windows=(100,), heads=24, head_dim=80)
     print(json.dumps(shared_bytes))
 
 

@@ -8,8 +8,9 @@ from hicache.kernels.cuda.pages import allocate_pool
 from hicache.kernels.interface import Norm
 from hicache.kernels.reference import ReferenceBackend
 from hicache.layout import PageLayout
+from hicache.tiers import cuda
 from hicache.tiers.cuda import CudaPages, PinnedPages
-from hicache.tiers.workers import Workers
+from hicache.workers import Workers
 from tests.kernels import harness
 from tests.kernels.harness import TOKENS, WIDTH, attention_case, projection, random_tensor, sequence, single_rows, span
 
@@ -24,8 +25,9 @@ class Pair:
         self.reference, self.reference_pages = harness.bind(ReferenceBackend(dtype), case)
         backend = CudaBackend(device, dtype)
         self.layout = case.layout(dtype)
+        self.tolerance += 0.01 * case.int8
         self.pages = CudaPages(device, self.layout, harness.POOL_PAGES, Workers(1, "watcher"))
-        self.pages.tensor.fill_(float("nan"))
+        self.pages.tensor.view(torch.uint8).fill_(255)  # NaN
         self.step = backend.prepare(case.forward(backend), self.layout, self.pages.tensor, harness.LIMITS)
 
     def run(self, spans):
@@ -53,6 +55,7 @@ def test_norm_activation_and_projections(device, dtype):
 SHAPES = [
     {},
     {"window": 40},
+    {"int8": True, "page_size": 32, "heads": 2},
     {"heads": 8, "head_dim": 128, "page_size": 48, "qk_norm": True},
     {"heads": 3, "kv_heads": 3, "head_dim": 20, "qk_norm": True},
 ]
@@ -75,8 +78,7 @@ def test_attention_and_rope(device, dtype, shape, multiprocessors):
     used = long[1][:5] + short[1][:2]
     host = PinnedPages(device, pair.layout, len(used))
     pair.pages.offload(used, host, list(range(len(used)))).result()
-    written, expected = (pair.layout.blocks(memory).float() for memory in (host.tensor, pair.reference_pages[used]))
-    torch.testing.assert_close(written, expected, atol=4 * pair.tolerance, rtol=pair.tolerance, equal_nan=True)
+    harness.assert_same_pages(pair.layout, host.tensor, pair.reference_pages[used], 4 * pair.tolerance)
 
 
 def test_graphs_serve_smaller_batches_and_longer_contexts(device, dtype):
@@ -88,17 +90,19 @@ def test_graphs_serve_smaller_batches_and_longer_contexts(device, dtype):
 
 
 @pytest.mark.parametrize("column", [6 * 64, 8 * 64 + 40], ids=["key", "value"])
-def test_values_that_are_not_finite_are_reported_for_their_own_span(device, dtype, column):
+@pytest.mark.parametrize("int8", [False, True])
+def test_values_that_are_not_finite_are_reported_for_their_own_span(device, dtype, column, int8):
     table = random_tensor(TOKENS, 640, seed=1)
     table[7, column] = float("nan")
-    logits, finite = Pair(device, dtype, attention_case(table=table)).run(
+    logits, finite = Pair(device, dtype, attention_case(table=table, int8=int8)).run(
         [span([1, 2], [5], 0, 2), span([7, 2], [3], 0, 2)]
     )
     assert finite == [True, False]
     assert logits[0].isfinite().all()
 
 
-def test_pages_come_back_from_the_host_bit_for_bit(device):
+def test_pages_come_back_from_the_host_bit_for_bit(device, monkeypatch):
+    monkeypatch.setattr(cuda, "_PIN_BYTES", 1)  # each page is pinned on its own
     layout = PageLayout(3, 2, 24, 32, torch.bfloat16)
     pages, host = CudaPages(device, layout, 6, Workers(1, "watcher")), PinnedPages(device, layout, 4)
     bits = torch.randint(-(1 << 15), 1 << 15, allocate_pool(layout, 6, "cpu").shape, dtype=torch.int16)

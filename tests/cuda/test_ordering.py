@@ -1,13 +1,18 @@
 """Each wait between streams, with the other side as early or as late as it can be."""
 
+import random
+from unittest.mock import Mock
+
 import numpy as np
 import pytest
 import torch
 
+from hicache import ConfigError
 from hicache.layout import PageLayout
 from hicache.tiers.cuda import CudaPages, PinnedPages
-from hicache.tiers.workers import Workers
+from hicache.workers import Workers
 from tests.cuda.interpreted import InterpretedDevice
+from tests.simulator import LateExecutor
 
 pytestmark = [pytest.mark.triton, pytest.mark.skipif(torch.cuda.is_available(), reason="needs the interpreter")]
 
@@ -53,7 +58,7 @@ def test_a_step_gets_each_layer_as_it_arrives():
     pages.load(host, [0], [0])
     first, second = pages.take_layer_loads()
     first.wait()
-    assert pages.tensor[:, :2, 0, 0, 0, 0].tolist() == [[10, 2], [0, 2]]
+    assert pages.tensor[:, :2, 0, 0].tolist() == [[10, 2], [0, 2]]
     second.wait()
     assert pages.tensor[:, 0].unique().tolist() == [10]
     assert pages.take_layer_loads() == []
@@ -76,10 +81,13 @@ def test_storage_does_not_overwrite_the_source_of_a_pending_copy():
     assert pages.tensor[:, 1].unique().tolist() == [0]
 
 
-def test_the_host_pool_is_pinned_only_as_it_fills():
-    device, layout = InterpretedDevice(), PageLayout(32, 8, 128, 16, torch.bfloat16)
-    host = PinnedPages(device, layout, 1000)
-    host.ensure_resident(130)
-    assert device.pinned_bytes == 512 << 20
-    host.ensure_resident(1000)
-    assert device.pinned_bytes == 1000 * layout.page_bytes
+def test_the_host_pool_is_pinned_ahead_in_the_background_and_stops_growing_on_failure():
+    device, layout = InterpretedDevice(), PageLayout(32, 8, 128, 16, torch.bfloat16)  # 2 MiB
+    pinner = LateExecutor(random.Random(0), in_order=True)
+    host = PinnedPages(device, layout, 5000, pinner)
+    assert (host.usable_pages(130), device.pinned_bytes) == (2048, 4 << 30)
+    pinner.run(chance=1)
+    assert host.usable_pages(1000) == 2304
+    device.pin = Mock(side_effect=ConfigError("no"))
+    pinner.run(chance=1)
+    assert (host.usable_pages(4000), host.capacity, pinner.jobs) == (2304, 2304, [])

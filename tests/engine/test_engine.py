@@ -4,6 +4,7 @@ import json
 import shutil
 import subprocess
 import sys
+import time
 
 import pytest
 import torch
@@ -91,6 +92,9 @@ def test_a_bad_prompt_is_refused_by_cause(start, prompt, cause):
         ({"page_size": 10}, "multiple of 16"),
         ({"storage_sise": "1GB"}, "did you mean storage_size"),
         ({"storage_dir": "/dev/null/store"}, "cannot use /dev/null/store"),
+        ({"api_key": ["a=key", "b=key"]}, "two tenants"),
+        ({"api_key": ""}, "not empty"),
+        ({"storage_ttl": "soon"}, "storage_ttl"),
         ({"hicache_size": 1, "hicache_ratio": 2}, "only one"),
     ],
 )
@@ -111,12 +115,26 @@ def test_values_that_are_not_finite_fail_one_request_and_are_never_cached(start,
     assert engine.generate([prompt], GREEDY) == start(no_prefix_cache=True).generate([prompt], GREEDY)
 
 
-def test_an_engine_failure_fails_requests_and_hangs_none(start, monkeypatch):
-    engine = start()
-    monkeypatch.setattr(CpuRunner, "launch", lambda *_: 1 / 0)
-    for call in (lambda: engine.generate("a"), lambda: engine.generate("b"), engine.flush_cache):
-        with pytest.raises(EngineError, match="ZeroDivisionError"):
+@pytest.mark.parametrize(
+    ("launch", "cause"), [(lambda *_: 1 / 0, "ZeroDivisionError"), (lambda *_: time.sleep(3), "stuck")]
+)
+def test_a_failed_or_stuck_step_fails_requests_and_leaves_a_dump(start, monkeypatch, tmp_path, launch, cause):
+    engine, prompt = start(watchdog_timeout=0.5, crash_dump_folder=tmp_path / "dumps"), "my secret words"
+    monkeypatch.setattr(CpuRunner, "launch", launch)
+    for call in (lambda: engine.generate(prompt), lambda: engine.warm("b"), engine.flush_cache):
+        with pytest.raises(EngineError, match=cause):
             call()
+    engine.close()
+    [dump] = [path.read_text() for path in (tmp_path / "dumps").iterdir()]
+    assert json.loads(dump)["running"][0]["tokens"] == 15
+    assert "secret" not in dump
+
+
+def test_do_sample_false_means_greedy(start, tiny_model, tmp_path):
+    folder = shutil.copytree(tiny_model, tmp_path / "model")
+    (folder / "generation_config.json").write_text('{"do_sample": false}')
+    engine = start(folder, no_prefix_cache=True)
+    assert engine.generate("Hi", GREEDY.model_copy(update={"temperature": None})) == engine.generate("Hi", GREEDY)
 
 
 def test_the_async_engine_agrees_and_refuses_overload(start, tiny_model):
@@ -162,10 +180,10 @@ def test_closing_gives_the_memory_back(start, eventually):
         return sum(type(thing) is CpuDevicePages for thing in gc.get_objects())
 
     gc.collect()
-    before, engine = pools(), start()
-    engine.generate("a" * 100, GREEDY)
+    before, engine = pools(), start(device_cache_size=10 * PAGE_BYTES, host_cache_size="1MB")
+    assert [engine.generate(c * 100, GREEDY)[0].cached_tokens_by_tier["host"] > 0 for c in "aba"][-1]
     assert pools() == before + 1
     engine.close()
     eventually(lambda: pools() == before)
-    with pytest.raises(EngineError, match="closed"):
+    with pytest.raises(EngineError, match="shut down"):
         engine.generate("a")

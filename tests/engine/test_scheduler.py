@@ -18,7 +18,9 @@ class Patient:
 
 def scheduler_with(*prompts):
     device = MemoryTier(CpuDevicePages(LAYOUT, 500, None), POLICIES["lru"])
-    scheduler = Scheduler(TieredCache(Placement(device, None, None, True, lambda: None)), StepLimits(32, 8, 2000))
+    scheduler = Scheduler(
+        TieredCache(Placement(device, None, None, "write_through", lambda: None)), StepLimits(32, 8, 2000)
+    )
     sequences = [Sequence(prompt, Sampling(2000), NAMESPACES[0], Patient()) for prompt in prompts]
     for sequence in sequences:
         scheduler.add(sequence)

@@ -1,7 +1,8 @@
 import random
 
 import pytest
-from transformers import AutoTokenizer
+import tokenizers
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from hicache.engine.output import Detokenizer, StopFilter
 from hicache.engine.tokenizer import Tokenizer
@@ -58,3 +59,10 @@ def test_no_part_of_a_stop_string_leaks():
             if stop_filter.stopped:
                 break
         assert received == text[: min([text.find(stop) for stop in stops if stop in text], default=None)]
+
+
+def test_a_reply_is_whole_after_a_prompt_that_ends_in_byte_tokens():
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE({f"<0x{byte:02X}>": byte for byte in range(256)}, []))
+    backend.decoder = tokenizers.decoders.Sequence([tokenizers.decoders.ByteFallback(), tokenizers.decoders.Fuse()])
+    detokenizer = Detokenizer(Tokenizer(PreTrainedTokenizerFast(tokenizer_object=backend)), "a안녕하".encode())
+    assert "".join(map(detokenizer.push, "\n語a".encode())) == "\n語a"

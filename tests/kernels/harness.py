@@ -25,9 +25,10 @@ class Case:
     kv_heads: int = 1
     head_dim: int = 16
     page_size: int = 16
+    int8: bool = False
 
     def layout(self, dtype):
-        return PageLayout(2, self.kv_heads, self.head_dim, self.page_size, dtype)
+        return PageLayout(2, self.kv_heads, self.head_dim, self.page_size, torch.int8 if self.int8 else dtype)
 
     def forward(self, backend):
         table = backend.pack(Linear(random_tensor(TOKENS, self.width, seed=1) if self.table is None else self.table))
@@ -35,11 +36,11 @@ class Case:
         return lambda ops: ops.last_rows(body(ops, ops.embed(table)))
 
 
-def attention_case(heads=6, kv_heads=2, head_dim=64, page_size=16, qk_norm=False, window=None, table=None):
+def attention_case(heads=6, kv_heads=2, head_dim=64, page_size=16, qk_norm=False, window=None, table=None, int8=False):
     rope = Rope(tuple(1000 ** (-2 * k / head_dim) for k in range(head_dim // 2)), magnitude=1.1)
     norms = [Norm(random_tensor(head_dim, seed=seed), 1e-3) for seed in (4, 5) if qk_norm]
     attention, width = Attention(1, heads, rope, window, *norms), (heads + 2 * kv_heads) * head_dim
-    return Case(width, lambda _: lambda ops, x: ops.attend(x, attention), table, kv_heads, head_dim, page_size)
+    return Case(width, lambda _: lambda ops, x: ops.attend(x, attention), table, kv_heads, head_dim, page_size, int8)
 
 
 def bind(backend, case):
@@ -48,6 +49,15 @@ def bind(backend, case):
     pages = torch.zeros((POOL_PAGES + 1, layout.page_bytes), dtype=torch.uint8)[:-1]
     step = backend.prepare(case.forward(backend), layout, pages, LIMITS)
     return step, pages.fill_(255)
+
+
+def assert_same_pages(layout, written, expected, tolerance):
+    """Both [pages, page_bytes]. int8 codes may differ by one, where a value lay near a half."""
+    written, expected, size = layout.blocks(written), layout.blocks(expected), 32 * layout.head_dim
+    if layout.is_quantised:
+        assert (written[..., :size].int() - expected[..., :size].int()).abs().max() <= 1
+        written, expected = (blocks[..., size:].view(torch.float32) for blocks in (written, expected))
+    torch.testing.assert_close(written.float(), expected.float(), atol=tolerance, rtol=tolerance, equal_nan=True)
 
 
 def random_tensor(*shape, seed, dtype=torch.float32):

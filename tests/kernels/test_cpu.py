@@ -10,6 +10,7 @@ from tests.kernels.harness import (
     TOKENS,
     WIDTH,
     Case,
+    assert_same_pages,
     attention_case,
     bind,
     projection,
@@ -69,6 +70,7 @@ def bind_attention(backend, **shape):
     "shape",
     [
         {},
+        {"int8": True, "page_size": 32},
         {"window": 1},
         {"window": 100},
         {"window": 300},
@@ -90,17 +92,16 @@ def test_attention_and_rope(shape):
     ]:
         spans = [span(*long, *long_part), span(*short, *short_part)]
         torch.testing.assert_close(step(spans).logits, reference(spans).logits, atol=2e-3, rtol=0)
-    written, expected = pages.view(torch.float16), reference_pages.view(torch.float16)
-    torch.testing.assert_close(written, expected, atol=1e-5, rtol=1e-3, equal_nan=True)
+    assert_same_pages(attention_case(**shape).layout(torch.float16), pages, reference_pages, 1e-3)
 
 
-@pytest.mark.parametrize("window", [None, 70])
-def test_attention_is_the_same_in_any_chunk_or_thread(window):
+@pytest.mark.parametrize("shape", [{}, {"window": 70}, {"int8": True}], ids=str)
+def test_attention_is_the_same_in_any_chunk_or_thread(shape):
     tokens, pages = sequence(800, 0)
-    one_by_one, _ = bind_attention(CpuBackend(threads=1), window=window)
+    one_by_one, _ = bind_attention(CpuBackend(threads=1), **shape)
     expected = [one_by_one([span(tokens, pages, end - 1, end)]).logits.clone() for end in range(1, 801)]
     for seed in range(8):
-        step, _ = bind_attention(CpuBackend(threads=1 + seed % 4), window=window)
+        step, _ = bind_attention(CpuBackend(threads=1 + seed % 4), **shape)
         generator, start = random.Random(seed), 0
         while start < len(tokens):
             end = min(start + generator.choice([1, 5, 17, 32, 33, 100, 300]), len(tokens))
@@ -125,10 +126,11 @@ def test_sequences_that_share_pages_get_what_they_would_alone():
 
 
 @pytest.mark.parametrize("column", [6 * 64, 8 * 64], ids=["key", "value"])
-def test_overflow_is_reported_for_its_own_span_only(column):
+@pytest.mark.parametrize(("int8", "value"), [(False, 1e6), (True, float("nan"))])
+def test_overflow_is_reported_for_its_own_span_only(column, int8, value):
     table = random_tensor(TOKENS, 640, seed=1)
-    table[7, column] = 1e6
-    step, _ = bind_attention(CpuBackend(threads=2), table=table)
+    table[7, column] = value
+    step, _ = bind_attention(CpuBackend(threads=2), table=table, int8=int8)
     output = step([span([1, 2], [5], 0, 2), span([7, 2], [3], 0, 2)])
     assert output.finite.tolist() == [True, False]
     assert output.logits[0].isfinite().all()

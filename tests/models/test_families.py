@@ -1,7 +1,9 @@
 import math
+from unittest.mock import MagicMock, Mock
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 from hicache import ConfigError, SamplingParams
 from hicache.config import ModelConfig
@@ -52,9 +54,20 @@ def test_what_we_lack_is_refused_by_name(start, tmp_path, settings, cause):
 
 @pytest.mark.parametrize(("name", "parameters"), [("Llama-3.1-8B", 8_030_261_248), ("Qwen3-0.6B", 596_049_920)])
 def test_built_in_shapes_have_the_published_sizes(name, parameters):
-    sizes = []
     spec = ModelInfo.load(ModelConfig(model=name, load_format="dummy")).spec
-    Decoder(
-        spec, lambda _, shape: sizes.append(math.prod(shape)) or torch.empty(shape, device="meta"), ReferenceBackend()
-    )
+    tensors = MagicMock(read=Mock(side_effect=lambda _, shape: torch.empty(shape, device="meta")))
+    Decoder(spec, tensors, ReferenceBackend())
+    sizes = [math.prod(call.args[1]) for call in tensors.read.call_args_list]
     assert sum(sizes) == parameters
+
+
+@pytest.mark.parametrize("missing", [None, "model.embed_tokens.weight"])
+def test_a_config_that_ties_a_separate_head_is_read_as_transformers_reads_it(start, tmp_path, missing):
+    folder, prompt = save_checkpoint(tmp_path / "model"), random_tokens(20, 0)
+    tensors = {
+        name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items() if name != missing
+    }
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    config = folder / "config.json"
+    config.write_text(config.read_text().replace('embeddings": false', 'embeddings": true'))
+    assert_matches_transformers(folder, prompt, start(folder).generate([prompt], PARAMS)[0], tolerance=0.03)

@@ -9,12 +9,15 @@ import torch
 from hicache import system
 from hicache.engine.plan import Outcome, Plan, Runner
 from hicache.engine.platforms.interface import DeviceRoom
+from hicache.errors import ConfigError
 from hicache.kernels.cpu.backend import CpuBackend
+from hicache.kernels.cpu.rowwise import MAX_HEAD_DIM
 from hicache.kernels.interface import Backend, Forward, Step, StepLimits
 from hicache.layout import PageLayout
+from hicache.models.spec import ModelSpec
 from hicache.sampler.cpu import sample
 from hicache.tiers.memory import CpuDevicePages, DeviceMemory, RamPages
-from hicache.tiers.workers import Workers
+from hicache.workers import Workers
 
 
 class CpuRunner:
@@ -40,6 +43,10 @@ class CpuPlatform:
         cleanup.callback(self.backend.close)
         self._copier = cleanup.enter_context(Workers(1, "hicache-copy"))
 
+    def check(self, spec: ModelSpec, layout: PageLayout) -> None:
+        if spec.head_dim > MAX_HEAD_DIM:
+            raise ConfigError(f"head_dim is {spec.head_dim}; the CPU kernels take at most {MAX_HEAD_DIM}")
+
     def measure_room(self, forward: Forward[Any], layout: PageLayout, limits: StepLimits) -> DeviceRoom:
         available_bytes = system.available_memory_bytes()
         return DeviceRoom(available_bytes // 4, available_bytes, is_ram=True)
@@ -50,5 +57,5 @@ class CpuPlatform:
         pages = CpuDevicePages(layout, capacity, self._copier)
         return CpuRunner(self.backend.prepare(forward, layout, pages.tensor, limits)), pages
 
-    def host_pool(self, layout: PageLayout, capacity: int) -> RamPages:
+    def host_pool(self, layout: PageLayout, capacity: int, on_demand: bool) -> RamPages:
         return RamPages(layout, capacity)

@@ -20,7 +20,7 @@ from hicache.sampler.draw import Draw
 from hicache.sampler.params import MAX_LOGPROBS
 from hicache.tiers.cuda import CudaPages, PinnedPages
 from hicache.tiers.memory import DeviceMemory, RamPages
-from hicache.tiers.workers import Workers
+from hicache.workers import Workers
 
 _RESERVE_BYTES = 1 << 30  # for graphs, kernels that load later, and the allocator's fragments
 _POOL_SHARE = 0.95
@@ -61,15 +61,18 @@ class CudaPlatform:
     default_step_tokens = 8192
     default_sequences = 256
 
-    def __init__(self, spec: ModelSpec, weights_dtype: torch.dtype, page_size: int, cleanup: ExitStack) -> None:
+    def __init__(self, weights_dtype: torch.dtype, cleanup: ExitStack) -> None:
         self._device = CudaDevice()
         self.torch_device, self.device_name = self._device.torch_device, self._device.name
         self._backend = CudaBackend(self._device, torch.float16 if weights_dtype == torch.float16 else torch.bfloat16)
         self.backend: Backend[Any] = self._backend
         cleanup.callback(self._backend.close)
         self._watchers = cleanup.enter_context(Workers(2, "hicache-events"))
+        self._pinner = cleanup.enter_context(Workers(1, "hicache-pin"))
+
+    def check(self, spec: ModelSpec, layout: PageLayout) -> None:
         with progress.if_slow("Compiling and checking the GPU kernels", after_s=3):
-            check_kernels(self._device, self._backend, spec, page_size, self._watchers)
+            check_kernels(self._device, self._backend, spec, layout, self._watchers)
 
     def measure_room(self, forward: Forward[Any], layout: PageLayout, limits: StepLimits) -> DeviceRoom:
         """Run the largest step. torch keeps the memory that it took, so what is then free is the pool's."""
@@ -91,8 +94,9 @@ class CudaPlatform:
         runner.launch(_largest_plan(layout, limits))()  # capturing emptied torch's cache; take the memory back
         return runner, pages
 
-    def host_pool(self, layout: PageLayout, capacity: int) -> RamPages:
-        return PinnedPages(self._device, layout, capacity)
+    def host_pool(self, layout: PageLayout, capacity: int, on_demand: bool) -> RamPages:
+        with progress.if_slow("Pinning the host pool"):
+            return PinnedPages(self._device, layout, capacity, self._pinner if on_demand else None)
 
 
 def _largest_plan(layout: PageLayout, limits: StepLimits) -> Plan:

@@ -22,10 +22,10 @@ _SMALL = 128
 
 
 def check_kernels(
-    device: CudaDevice, backend: CudaBackend, spec: ModelSpec, page_size: int, watchers: Executor
+    device: CudaDevice, backend: CudaBackend, spec: ModelSpec, layout: PageLayout, watchers: Executor
 ) -> None:
     try:
-        error = _worst_error(device, backend, spec, page_size, watchers)
+        error = _worst_error(device, backend, spec, layout, watchers)
     except ConfigError:
         raise
     except Exception as failure:  # Triton's compiler, its C compiler and the driver each have their own kinds
@@ -41,19 +41,22 @@ def check_kernels(
 
 
 def _worst_error(
-    device: CudaDevice, backend: CudaBackend, spec: ModelSpec, page_size: int, watchers: Executor
+    device: CudaDevice, backend: CudaBackend, spec: ModelSpec, layout: PageLayout, watchers: Executor
 ) -> float:
-    """Prefill, a round trip through the host, and decode, on one small layer with the model's own heads."""
-    spec = replace(spec, layers=1, vocab_size=_SMALL, hidden_size=_SMALL, mlp_size=_SMALL)
-    layout = PageLayout(1, spec.kv_heads, spec.head_dim, page_size, backend.kv_dtype)
+    """Prefill, a round trip through the host, and decode, on a small layer of each kind that the model has."""
+    windows = tuple(dict.fromkeys(spec.windows))
+    spec = replace(
+        spec, layers=len(windows) or 1, windows=windows, vocab_size=_SMALL, hidden_size=_SMALL, mlp_size=_SMALL
+    )
+    layout = replace(layout, layers=spec.layers)
     limits, count = StepLimits(_TOKENS, 2, _TOKENS), ceil_div(_TOKENS, layout.page_size)
-    read = DummySource(backend.kv_dtype, torch.device("cpu"), "CPU").read
+    tensors = DummySource(backend.kv_dtype, torch.device("cpu"), "CPU")
 
     reference_backend = ReferenceBackend(backend.kv_dtype)
     reference_pages = torch.zeros(2 * count, layout.page_bytes, dtype=torch.uint8)
-    reference = reference_backend.prepare(Decoder(spec, read, reference_backend), layout, reference_pages, limits)
+    reference = reference_backend.prepare(Decoder(spec, tensors, reference_backend), layout, reference_pages, limits)
     pages, host = CudaPages(device, layout, 2 * count, watchers), PinnedPages(device, layout, count)
-    step = backend.prepare(Decoder(spec, read, backend), layout, pages.tensor, limits)
+    step = backend.prepare(Decoder(spec, tensors, backend), layout, pages.tensor, limits)
     step.capture_graphs()
 
     tokens = [7 * position % _SMALL for position in range(_TOKENS)]

@@ -8,6 +8,7 @@ import torch
 from hicache.engine.plan import Runner
 from hicache.kernels.interface import Backend, Forward, StepLimits
 from hicache.layout import PageLayout
+from hicache.models.spec import ModelSpec
 from hicache.tiers.memory import DeviceMemory, RamPages
 
 
@@ -27,6 +28,9 @@ class Platform(Protocol):
     default_step_tokens: int
     default_sequences: int
 
+    def check(self, spec: ModelSpec, layout: PageLayout) -> None:
+        """Raises ConfigError if the kernels cannot run this model."""
+
     def measure_room(self, forward: Forward[Any], layout: PageLayout, limits: StepLimits) -> DeviceRoom:
         """Called once the weights are loaded."""
 
@@ -34,4 +38,4 @@ class Platform(Protocol):
         self, forward: Forward[Any], layout: PageLayout, limits: StepLimits, capacity: int
     ) -> tuple[Runner, DeviceMemory]: ...
 
-    def host_pool(self, layout: PageLayout, capacity: int) -> RamPages: ...
+    def host_pool(self, layout: PageLayout, capacity: int, on_demand: bool) -> RamPages: ...

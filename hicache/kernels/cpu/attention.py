@@ -7,7 +7,7 @@ those of many tasks, the operations and their order are the same, and so are the
 
 import numpy as np
 
-from hicache.kernels.cpu.pointers import Pointer, prefetch, stack_floats, subroutine
+from hicache.kernels.cpu.pointers import Pointer, as_floats, is_int8, prefetch, stack_floats, subroutine
 from hicache.kernels.cpu.rowwise import MAX_HEAD_DIM
 from hicache.kernels.cpu.simd import (
     LANES,
@@ -63,6 +63,17 @@ def _score(
             prefetch(right + (at + head_dim * BLOCK_TOKENS))
             total = add_outer(total, queries + k, head_dim, join(load(left + at), load(right + at)))
         store_tile(scores + (row * _SCORES_STRIDE + token), _SCORES_STRIDE, total)
+
+
+@subroutine
+def _scale(scores: Pointer, height: int, block_scales: Pointer, blocks: Pointer, tokens: int, first_scale: int) -> None:
+    """With int8 KV, apply each token's scale to its score or its weight rather than to its values."""
+    if is_int8(block_scales):
+        for token in range(0, tokens, BLOCK_TOKENS):
+            scales = load(as_floats(block_scales + blocks[token // BLOCK_TOKENS]) + first_scale)
+            for row in range(height):
+                at = scores + (row * _SCORES_STRIDE + token)
+                store(at, load(at) * scales)
 
 
 @subroutine
@@ -173,11 +184,13 @@ def attention(
                 if positions[first // group] - window < start + SEGMENT_TOKENS - 1:
                     tokens = min(SEGMENT_TOKENS, positions[(first + height - 1) // group] + 1 - start)
                     _score(height, head_queries + first * head_dim, head_dim, head_kv, blocks, tokens, scores)
+                    _scale(scores, height, head_kv + 2 * BLOCK_TOKENS * head_dim, blocks, tokens, 0)
                     for index in range(height):
                         reach = positions[(first + index) // group] + 1 - start
                         _weigh(
                             scores + index * _SCORES_STRIDE, reach, window, tokens, partials + index * _PARTIAL_STRIDE
                         )
+                    _scale(scores, height, head_kv + 2 * BLOCK_TOKENS * head_dim, blocks, tokens, BLOCK_TOKENS)
                     _mix(height, scores, head_dim, head_kv, blocks, tokens, partials)
                 for index in range(height):
                     row, member = divmod(first + index, group)

@@ -5,7 +5,6 @@ import platform
 import weakref
 from collections import defaultdict
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import torch
@@ -20,6 +19,7 @@ from hicache.kernels.cpu.simd import CPU_FEATURES, LANES
 from hicache.kernels.interface import Attention, Forward, Linear, Norm, Span, Step, StepLimits, StepOutput
 from hicache.layout import PageLayout, round_up
 from hicache.system import reserve_memory
+from hicache.workers import Workers
 
 _NO_WINDOW = 1 << 62
 
@@ -32,7 +32,7 @@ class CpuBackend:
         if platform.machine() == "x86_64" and not {"+avx2", "+fma", "+f16c"} <= CPU_FEATURES:
             raise ConfigError("this processor lacks AVX2, FMA or F16C, which the CPU kernels need")
         self._threads = threads
-        self._helpers = ThreadPoolExecutor(max(1, threads - 1), "hicache-kernels")
+        self._helpers = Workers(threads - 1, "hicache-kernels")
         self._packer = Packer()
 
     def pack(self, linear: Linear) -> Panels:
@@ -42,8 +42,6 @@ class CpuBackend:
         return self._packer.pack(gate, up)
 
     def prepare(self, forward: Forward[Panels], layout: PageLayout, pages: torch.Tensor, limits: StepLimits) -> Step:
-        if layout.head_dim > rowwise.MAX_HEAD_DIM:
-            raise ConfigError(f"head_dim is {layout.head_dim}; the CPU kernels take at most {rowwise.MAX_HEAD_DIM}")
         program, batch = Program(self._helpers, self._threads), Batch(layout, limits)
         result = forward(_Recorder(program, batch, layout, pages, limits))
         logits = result.memory[:, : result.width]

@@ -64,6 +64,18 @@ def stack_floats(_: Any, count: Any) -> Lowering:
 
 
 @intrinsic
+def is_int8(_: Any, pointer: Any) -> Lowering:
+    """Known at compile time, so a branch on it costs nothing."""
+    return types.boolean(pointer), lambda context, *_: context.get_constant(types.boolean, pointer.dtype == types.int8)
+
+
+@intrinsic
+def as_floats(_: Any, pointer: Any) -> Lowering:
+    signature = types.CPointer(types.float32)(pointer)
+    return signature, lambda _c, builder, _s, values: builder.bitcast(values[0], ir.FloatType().as_pointer())
+
+
+@intrinsic
 def prefetch(_: Any, pointer: Any) -> Lowering:
     """Start moving a cache line into L2. Any address is harmless."""
 

@@ -8,7 +8,7 @@ import functools
 import hashlib
 import platform
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -30,6 +30,7 @@ _ELEMENTS = {
     torch.float32: types.float32,
     torch.float16: FLOAT16,
     torch.bfloat16: BFLOAT16,
+    torch.int8: types.int8,
     torch.int64: types.int64,
 }
 
@@ -57,7 +58,7 @@ class Fixed(int):
 
 
 class Program:
-    def __init__(self, helpers: ThreadPoolExecutor, threads: int) -> None:
+    def __init__(self, helpers: Executor, threads: int) -> None:
         self._helpers = helpers
         self._threads = threads
         self._calls = np.empty((0, _CALL_WORDS), np.int64)

@@ -4,12 +4,13 @@ import math
 
 import numpy as np
 
-from hicache.kernels.cpu.pointers import Pointer, stack_floats, subroutine
+from hicache.kernels.cpu.pointers import Pointer, as_floats, is_int8, stack_floats, subroutine
 from hicache.kernels.cpu.simd import LANES, fma, keep_first, lane_sum, load, load_tile, store, store_tile, zeros
 from hicache.layout import BLOCK_TOKENS
 
 MAX_HEAD_DIM = 512
 _FLOAT16_OVERFLOW = 65520.0
+_TINY = np.float32(1e-30)
 _LOG2_E = math.log2(math.e)
 
 
@@ -54,12 +55,17 @@ def _rotate(head: Pointer, head_dim: int, norm: Pointer, has_norm: int, rotation
 
 
 @subroutine
-def _write_halves(values: Pointer, count: int, target: Pointer, target_stride: int) -> bool:
-    """Round to float16; returns whether every value is finite there."""
-    finite = True
+def _write(values: Pointer, count: int, target: Pointer, target_stride: int, scale: Pointer) -> bool:
+    """Round one head's key or value into its page; returns whether it is finite there."""
+    finite, peak = True, np.float32(0)
     for k in range(count):
-        finite &= abs(values[k]) < _FLOAT16_OVERFLOW
-        store_tile(target + k * target_stride, 0, load_tile(values + k, 0, 1, 1))
+        finite &= abs(values[k]) < (np.inf if is_int8(target) else _FLOAT16_OVERFLOW)
+        peak = max(peak, abs(values[k]))
+    if is_int8(target):
+        scale[0] = peak / np.float32(127)
+    for k in range(count):
+        value = load_tile(values + k, 0, 1, 1)
+        store_tile(target + k * target_stride, 0, value / max(scale[0], _TINY) if is_int8(target) else value)
     return finite
 
 
@@ -104,9 +110,8 @@ def rope(
             raw_key = heads + (kv_heads * group + kv_head) * head_dim
             _rotate(raw_key, head_dim, key_norm, has_key_norm, rotation, key)
             block = kv + (row_blocks[row] + kv_head * head_stride)
-            finite = _write_halves(key, head_dim, block + token, BLOCK_TOKENS)
-            finite &= _write_halves(
-                raw_key + kv_heads * head_dim, head_dim, block + (BLOCK_TOKENS + token) * head_dim, 1
-            )
+            raw_value, scales = raw_key + kv_heads * head_dim, as_floats(block + 2 * BLOCK_TOKENS * head_dim) + token
+            finite = _write(key, head_dim, block + token, BLOCK_TOKENS, scales)
+            finite &= _write(raw_value, head_dim, block + (BLOCK_TOKENS + token) * head_dim, 1, scales + BLOCK_TOKENS)
             if not finite:
                 overflowed[row] = 1

@@ -93,19 +93,20 @@ def _vector_at(builder: ir.IRBuilder, pointer: ir.Value, offset: ir.Value, eleme
 
 
 def _in_memory(pointer: Any) -> ir.Type:
-    return {FLOAT16: ir.HalfType(), types.float32: _FLOAT}[pointer.dtype]
+    return {FLOAT16: ir.HalfType(), types.float32: _FLOAT, types.int8: ir.IntType(8)}[pointer.dtype]
 
 
 @intrinsic(prefer_literal=True)
 def load_tile(_: Any, pointer: Any, stride: Any, height: Any, width: Any) -> Lowering:
-    """Rows of float32 or float16 values, `stride` elements apart."""
+    """Rows of float32, float16 or int8 values, `stride` elements apart."""
     tile = Tile(height.literal_value, width.literal_value)
 
     def emit(_context: Any, builder: ir.IRBuilder, _signature: Any, values: Any) -> ir.Value:
         offsets = [builder.mul(values[1], values[1].type(row)) for row in range(tile.height)]
         addresses = [_vector_at(builder, values[0], offset, _in_memory(pointer), tile.width) for offset in offsets]
-        rows = [builder.load(address, align=2) for address in addresses]
-        return _from_rows(builder, [builder.fpext(row, ir.VectorType(_FLOAT, tile.width)) for row in rows])
+        rows = [builder.load(address, align=1) for address in addresses]
+        widen = builder.sitofp if pointer.dtype == types.int8 else builder.fpext
+        return _from_rows(builder, [widen(row, ir.VectorType(_FLOAT, tile.width)) for row in rows])
 
     return tile(pointer, types.intp, height, width), emit
 
@@ -116,8 +117,13 @@ def store_tile(_: Any, pointer: Any, stride: Any, tile: Any) -> Lowering:
         element = _in_memory(pointer)
         for row in range(tile.height):
             address = _vector_at(builder, values[0], builder.mul(values[1], values[1].type(row)), element, tile.width)
-            rounded = builder.fptrunc(builder.extract_value(values[2], row), ir.VectorType(element, tile.width))
-            builder.store(rounded, address, align=2)
+            vector, narrow = builder.extract_value(values[2], row), builder.fptrunc
+            if pointer.dtype == types.int8:
+                vector, narrow = (
+                    call_external(builder, f"llvm.rint.v{tile.width}f32", vector.type, vector),
+                    builder.fptosi,
+                )
+            builder.store(narrow(vector, ir.VectorType(element, tile.width)), address, align=1)
 
     return types.void(pointer, types.intp, tile), emit
 

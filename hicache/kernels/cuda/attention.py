@@ -11,6 +11,9 @@ import torch
 import triton
 import triton.language as tl
 
+from hicache.kernels.cuda.pages import scales_view, shape_constants
+from hicache.layout import PageLayout
+
 MAX_SPLITS = 32
 
 _PROGRAMS_PER_MULTIPROCESSOR = 2
@@ -36,6 +39,7 @@ class Tiling:
 def attend(
     qkv: torch.Tensor,
     kv: torch.Tensor,
+    layout: PageLayout,
     items: torch.Tensor,
     tables: torch.Tensor,
     out: torch.Tensor,
@@ -47,7 +51,7 @@ def attend(
 
     The launch depends on the number of items alone, so a CUDA graph serves every context length.
     """
-    _, kv_heads, _, page_size, head_dim = kv.shape
+    kv_heads, head_dim = layout.kv_heads, layout.head_dim
     splits = min(max(_PROGRAMS_PER_MULTIPROCESSOR * multiprocessors // (len(items) * kv_heads), 1), MAX_SPLITS)
     block_dim = max(triton.next_power_of_2(head_dim), 16)
     shape = {"KV_HEADS": kv_heads, "GROUP": tiling.group, "HEAD_DIM": head_dim}
@@ -57,10 +61,9 @@ def attend(
         log_totals = qkv.new_empty(len(items), kv_heads, splits, tiling.queries, dtype=torch.float32)
         partials = log_totals.new_empty(*log_totals.shape, block_dim)
     _attend[(kv_heads, len(items), splits)](
-        *(qkv, kv, items, tables, out, partials, log_totals),
-        **shape,
+        *(qkv, kv, scales_view(kv), items, tables, out, partials, log_totals),
+        **shape | shape_constants(layout),
         SCALE=math.log2(math.e) / math.sqrt(head_dim),
-        PAGE_SIZE=page_size,
         WINDOW=window or 0,
         BLOCK_TOKENS=_TILE_TOKENS if head_dim <= 128 else _TILE_TOKENS // 2,
         num_warps=8 if tiling.queries >= 128 else 4,
@@ -75,6 +78,7 @@ def attend(
 def _attend(
     qkv: tl.tensor,
     kv: tl.tensor,
+    scales: tl.tensor,
     items: tl.tensor,
     tables: tl.tensor,
     out: tl.tensor,
@@ -87,6 +91,7 @@ def _attend(
     BLOCK_DIM: tl.constexpr,
     SCALE: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
+    HEAD_STRIDE: tl.constexpr,
     WINDOW: tl.constexpr,
     BLOCK_TOKENS: tl.constexpr,
 ) -> None:
@@ -115,15 +120,18 @@ def _attend(
     peak = tl.full([BLOCK_QUERIES], float("-inf"), tl.float32)
     total = tl.zeros([BLOCK_QUERIES], tl.float32)
     mixed = tl.zeros([BLOCK_QUERIES, BLOCK_DIM], tl.float32)
-    kv += kv_head * 2 * PAGE_SIZE * HEAD_DIM
     for MASKED in tl.static_range(2):
         for tile in range(masked_start if MASKED else start, end if MASKED else masked_start, BLOCK_TOKENS):
             tokens = tile + tl.arange(0, BLOCK_TOKENS)
             exists = tokens < end if MASKED else tl.full([BLOCK_TOKENS], True, tl.int1)
             pages = tl.load(table + tokens // PAGE_SIZE, exists, 0).to(tl.int64)
-            keys = kv + ((pages * KV_HEADS * 2 * PAGE_SIZE + tokens % PAGE_SIZE) * HEAD_DIM)[:, None] + dims
+            head = (pages * KV_HEADS + kv_head) * HEAD_STRIDE
+            keys = kv + (head + tokens % PAGE_SIZE * HEAD_DIM)[:, None] + dims
             readable = exists[:, None] & (dims < HEAD_DIM)
-            scores = tl.dot(query, tl.trans(tl.load(keys, readable, 0.0))) * SCALE
+            scores = tl.dot(query, tl.trans(tl.load(keys, readable, 0).to(query.dtype))) * SCALE
+            if scales is not None:
+                key_scales = scales + (head + 2 * PAGE_SIZE * HEAD_DIM) // 4 + tokens % PAGE_SIZE
+                scores *= tl.load(key_scales, exists, 0.0)[None, :]
             if MASKED:
                 distance = positions[:, None] - tokens[None, :]
                 visible = exists[None, :] & (distance >= 0)
@@ -133,8 +141,10 @@ def _attend(
             new_peak = tl.maximum(peak, tl.max(scores, 1))
             shift = tl.where(new_peak == float("-inf"), 0.0, new_peak)  # a row may have seen nothing yet
             weights, decay = tl.exp2(scores - shift[:, None]), tl.exp2(peak - shift)
-            values = tl.load(keys + PAGE_SIZE * HEAD_DIM, readable, 0.0)
-            mixed = tl.dot(weights.to(values.dtype), values, mixed * decay[:, None])
+            values = tl.load(keys + PAGE_SIZE * HEAD_DIM, readable, 0)
+            if scales is not None:
+                values = values * tl.load(key_scales + PAGE_SIZE, exists, 0.0)[:, None]
+            mixed = tl.dot(weights.to(query.dtype), values.to(query.dtype), mixed * decay[:, None])
             peak, total = new_peak, total * decay + tl.sum(weights, 1)
 
     total = tl.where(total == 0, 1.0, total)

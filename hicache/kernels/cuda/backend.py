@@ -19,10 +19,9 @@ _GRAPH_ROWS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256)
 
 
 class CudaBackend:
-    numerics = "cuda-1"
-
     def __init__(self, device: CudaDevice, dtype: torch.dtype) -> None:
-        self.kv_dtype = dtype  # weights and activations have it too
+        self.kv_dtype = dtype  # unless int8 is asked for; weights and activations always have it
+        self.numerics = f"cuda-1 {dtype}"
         self._device = device
 
     def pack(self, linear: Linear) -> Linear:
@@ -35,7 +34,7 @@ class CudaBackend:
     def prepare(
         self, forward: Forward[Linear], layout: PageLayout, pages: torch.Tensor, limits: StepLimits
     ) -> "CudaStep":
-        return CudaStep(self._device, forward, pages, limits)
+        return CudaStep(self._device, forward, layout, pages, limits)
 
     def close(self) -> None:
         self._device.close()
@@ -44,12 +43,14 @@ class CudaBackend:
 class CudaStep:
     """Call it on the compute stream. Its results are on the GPU, and are ready when that stream is."""
 
-    def __init__(self, device: CudaDevice, forward: Forward[Linear], pool: torch.Tensor, limits: StepLimits) -> None:
+    def __init__(
+        self, device: CudaDevice, forward: Forward[Linear], layout: PageLayout, pool: torch.Tensor, limits: StepLimits
+    ) -> None:
         self._device = device
         self._forward = forward
         self._limits = limits
         self._graphs: dict[int, Callable[[], None]] = {}
-        self._state = _State(device, pool, limits)
+        self._state = _State(device, layout, pool, limits)
         self.drawn = self._state.drawn  # the caller puts each step's sampled tokens here, for the next
         self._logits: torch.Tensor | None = None
         # A first pass over padding alone uploads the constants and shows the model's shapes.
@@ -91,10 +92,11 @@ class CudaStep:
 class _State:
     """What lasts from step to step, at addresses that graphs have recorded."""
 
-    def __init__(self, device: CudaDevice, pool: torch.Tensor, limits: StepLimits) -> None:
+    def __init__(self, device: CudaDevice, layout: PageLayout, pool: torch.Tensor, limits: StepLimits) -> None:
+        self.layout = layout
         self.pool = pool
         self.multiprocessors = device.multiprocessors
-        self.batch = Batch(device, pool.shape[-2], limits)
+        self.batch = Batch(device, layout.page_size, limits)
         self.drawn = torch.zeros(limits.sequences, dtype=torch.int32, device=pool.device)
         self.overflowed = torch.zeros_like(self.drawn)
         self.prefill_rows = 1 << 30  # the most rows of an item that every layer's tile can take
@@ -142,9 +144,11 @@ class _Ops:
         if self.layer_loads:
             self.layer_loads[attention.layer].wait()
         query_norm, key_norm = (norm and state.norm(norm) for norm in (attention.query_norm, attention.key_norm))
-        rowwise.rope(qkv, kv, batch.rows, state.rotations(attention.rope), query_norm, key_norm, state.overflowed)
+        rowwise.rope(
+            qkv, kv, state.layout, batch.rows, state.rotations(attention.rope), query_norm, key_norm, state.overflowed
+        )
 
-        group, head_dim = attention.heads // kv.shape[1], kv.shape[-1]
+        group, head_dim = attention.heads // state.layout.kv_heads, state.layout.head_dim
         prefill = Tiling.for_prefill(group, head_dim)
         state.prefill_rows = min(state.prefill_rows, prefill.rows)
         out = qkv.new_empty(len(qkv), attention.heads * head_dim)
@@ -154,7 +158,7 @@ class _Ops:
         ]:
             if len(items):
                 attention_kernels.attend(
-                    qkv, kv, items, batch.tables, out, tiling, attention.window, state.multiprocessors
+                    qkv, kv, state.layout, items, batch.tables, out, tiling, attention.window, state.multiprocessors
                 )
         return out
 

@@ -19,8 +19,8 @@ class Event(Protocol):
 
 
 class Stream:
-    def __init__(self, urgent: bool = False) -> None:
-        self.raw = torch.cuda.Stream(priority=-1 if urgent else 0)
+    def __init__(self, device: torch.device, urgent: bool = False) -> None:
+        self.raw = torch.cuda.Stream(device, priority=-1 if urgent else 0)
 
     def submit(self, work: Callable[[], object] | None = None, after: Iterable[Event] = ()) -> Event:
         """Queue the kernels that `work` launches; the event follows them and all before."""
@@ -38,20 +38,20 @@ class CudaDevice:
     def __init__(self) -> None:
         if not torch.cuda.is_available():
             raise ConfigError("the device is cuda, but torch finds no NVIDIA GPU")
-        properties = torch.cuda.get_device_properties(0)
+        properties = torch.cuda.get_device_properties(torch.cuda.current_device())
         if properties.major < 8:
             raise ConfigError(f"{properties.name} is older than compute capability 8.0; use --device cpu")
-        self.torch_device = torch.device("cuda", 0)
+        self.torch_device = torch.device("cuda", torch.cuda.current_device())
         self.name: str = properties.name
         self.multiprocessors: int = properties.multi_processor_count
-        self.compute = Stream()
+        self.compute = Stream(self.torch_device)
         self._graph_memory = torch.cuda.graph_pool_handle()
         self._graphs: list[torch.cuda.CUDAGraph] = []  # their memory pool cannot be reused once all are gone
         self._pinned: list[np.ndarray] = []
 
     def new_stream(self) -> Stream:
         """For copies, which should not queue behind a long prefill."""
-        return Stream(urgent=True)
+        return Stream(self.torch_device, urgent=True)
 
     def pin(self, rows: np.ndarray) -> None:
         """Page-lock memory of our own. torch's pinned allocator would round its size up to a power of two."""
@@ -77,10 +77,10 @@ class CudaDevice:
         return graph.replay
 
     def synchronize(self) -> None:
-        torch.cuda.synchronize()
+        torch.cuda.synchronize(self.torch_device)
 
     def free_bytes(self) -> int:
-        return torch.cuda.mem_get_info()[0]
+        return torch.cuda.mem_get_info(self.torch_device)[0]
 
     def release_cached_memory(self) -> None:
         torch.cuda.empty_cache()

@@ -14,23 +14,37 @@ _PROGRAMS = 48  # enough requests in flight to fill PCIe, and few enough to leav
 
 
 def allocate_pool(layout: PageLayout, capacity: int, device: torch.device) -> torch.Tensor:
-    """[layers, pages, kv_heads, K or V, page_size, head_dim]"""
-    shape = (layout.layers, capacity, layout.kv_heads, 2, layout.page_size, layout.head_dim)
+    """[layers, pages, kv_heads], each keys and values [page_size, head_dim], and for int8 their scales."""
+    shape = (layout.layers, capacity, layout.kv_heads, layout.layer_elements)
     return torch.empty(shape, dtype=layout.dtype, device=device)
 
 
-def move(pool: torch.Tensor, host: torch.Tensor, pairs: torch.Tensor, layers: range, to_device: bool) -> None:
+def shape_constants(layout: PageLayout) -> dict[str, int]:
+    """What every kernel that touches the pool is compiled for."""
+    return {
+        "KV_HEADS": layout.kv_heads,
+        "HEAD_DIM": layout.head_dim,
+        "PAGE_SIZE": layout.page_size,
+        "HEAD_STRIDE": layout.layer_elements,
+    }
+
+
+def scales_view(kv: torch.Tensor) -> torch.Tensor | None:
+    return kv.view(torch.float32) if kv.dtype == torch.int8 else None
+
+
+def move(
+    pool: torch.Tensor, layout: PageLayout, host: torch.Tensor, pairs: torch.Tensor, layers: range, to_device: bool
+) -> None:
     """`host` is [pages, page_bytes]; `pairs` is [count, 2]: a device page and a host page."""
-    _, capacity, kv_heads, _, page_size, head_dim = pool.shape
-    block_count = len(pairs) * kv_heads * len(layers) * page_size // BLOCK_TOKENS
+    bits = torch.int8 if layout.is_quantised else torch.int16
+    block_count = len(pairs) * layout.kv_heads * len(layers) * layout.page_size // BLOCK_TOKENS
     _move[(min(block_count, _PROGRAMS),)](
-        *(pool.view(torch.int16), host.view(torch.int16), pairs, block_count, capacity, layers.start, len(layers)),
-        slice_elements=host.shape[1] // kv_heads // 2,
-        KV_HEADS=kv_heads,
-        HEAD_DIM=head_dim,
-        PAGE_SIZE=page_size,
+        *(pool.view(bits), host.view(bits), pairs, block_count, pool.shape[1], layers.start, len(layers)),
+        slice_elements=layout.slice_bytes // bits.itemsize,
+        **shape_constants(layout),
         TOKENS=BLOCK_TOKENS,
-        BLOCK_DIM=triton.next_power_of_2(head_dim),
+        BLOCK_DIM=triton.next_power_of_2(layout.head_dim),
         TO_DEVICE=to_device,
     )
 
@@ -48,6 +62,7 @@ def _move(
     KV_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
+    HEAD_STRIDE: tl.constexpr,
     TOKENS: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
     TO_DEVICE: tl.constexpr,
@@ -60,10 +75,11 @@ def _move(
         block, layer = index % BLOCKS, first_layer + index // BLOCKS % layer_count
         head, pair = index // BLOCKS // layer_count % KV_HEADS, index // BLOCKS // layer_count // KV_HEADS
         page = layer.to(tl.int64) * capacity + tl.load(pairs + 2 * pair)
-        device_keys = pool + ((page * KV_HEADS + head) * 2 * PAGE_SIZE + block * TOKENS) * HEAD_DIM + by_token
+        device_head = pool + (page * KV_HEADS + head) * HEAD_STRIDE
+        device_keys = device_head + block * TOKENS * HEAD_DIM + by_token
         device_values = device_keys + PAGE_SIZE * HEAD_DIM
         host_slice = host + (tl.load(pairs + 2 * pair + 1).to(tl.int64) * KV_HEADS + head) * slice_elements
-        host_block = host_slice + (layer * BLOCKS + block) * 2 * TOKENS * HEAD_DIM
+        host_block = host_slice + (layer * BLOCKS + block) * (HEAD_STRIDE // BLOCKS)
         host_keys, host_values = host_block + by_dim, host_block + TOKENS * HEAD_DIM + by_token
         if TO_DEVICE:
             keys, values = tl.load(host_keys, by_dim_inside), tl.load(host_values, by_token_inside)
@@ -73,3 +89,13 @@ def _move(
             keys, values = tl.load(device_keys, by_token_inside), tl.load(device_values, by_token_inside)
             tl.store(host_keys, tl.trans(keys), by_dim_inside)
             tl.store(host_values, values, by_token_inside)
+        if pool.dtype.element_ty == tl.int8:
+            halves, scale_bytes = tl.arange(0, 2)[:, None], tl.arange(0, 4 * TOKENS)[None, :]
+            device_scales = (
+                device_head + 2 * PAGE_SIZE * HEAD_DIM + 4 * (halves * PAGE_SIZE + block * TOKENS) + scale_bytes
+            )
+            host_scales = host_block + 2 * TOKENS * HEAD_DIM + 4 * halves * TOKENS + scale_bytes
+            if TO_DEVICE:
+                tl.store(device_scales, tl.load(host_scales))
+            else:
+                tl.store(host_scales, tl.load(device_scales))

@@ -4,7 +4,9 @@ import torch
 import triton
 import triton.language as tl
 
+from hicache.kernels.cuda.pages import scales_view, shape_constants
 from hicache.kernels.interface import Norm
+from hicache.layout import PageLayout
 
 _ACTIVATION_BLOCK = 1024
 
@@ -49,6 +51,7 @@ def _silu_gate(gate_up: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, BLOCK: t
 def rope(
     qkv: torch.Tensor,
     kv: torch.Tensor,
+    layout: PageLayout,
     rows: torch.Tensor,
     rotations: torch.Tensor,
     query_norm: Norm | None,
@@ -59,16 +62,14 @@ def rope(
 
     `rows` is [rows, 4]: token, position, page and span. A row whose page is negative is padding.
     """
-    _, kv_heads, _, page_size, head_dim = kv.shape
+    kv_heads, head_dim = layout.kv_heads, layout.head_dim
     heads = qkv.shape[1] // head_dim - 2 * kv_heads
     _rope[(len(qkv),)](
-        *(qkv, kv, rows, rotations, overflowed),
+        *(qkv, kv, scales_view(kv), rows, rotations, overflowed),
         *((query_norm.weight, query_norm.epsilon) if query_norm else (None, 0.0)),
         *((key_norm.weight, key_norm.epsilon) if key_norm else (None, 0.0)),
         HEADS=heads,
-        KV_HEADS=kv_heads,
-        HALF=head_dim // 2,
-        PAGE_SIZE=page_size,
+        **shape_constants(layout),
         BLOCK_HEADS=triton.next_power_of_2(heads),
         BLOCK_KV_HEADS=triton.next_power_of_2(kv_heads),
         BLOCK_HALF=triton.next_power_of_2(head_dim // 2),
@@ -79,6 +80,7 @@ def rope(
 def _rope(
     qkv: tl.tensor,
     kv: tl.tensor,
+    scales: tl.tensor,
     rows: tl.tensor,
     rotations: tl.tensor,
     overflowed: tl.tensor,
@@ -88,12 +90,14 @@ def _rope(
     key_epsilon: tl.tensor,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
-    HALF: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
+    HEAD_STRIDE: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
     BLOCK_KV_HEADS: tl.constexpr,
     BLOCK_HALF: tl.constexpr,
 ) -> None:
+    HALF: tl.constexpr = HEAD_DIM // 2
     row = tl.program_id(0).to(tl.int64)
     position = tl.load(rows + 4 * row + 1).to(tl.int64)
     page = tl.load(rows + 4 * row + 2).to(tl.int64)
@@ -113,11 +117,17 @@ def _rope(
     kv_heads = tl.arange(0, BLOCK_KV_HEADS)[:, None]
     keys, kv_inside = qkv + (HEADS + kv_heads) * 2 * HALF + pairs, (kv_heads < KV_HEADS) & (pairs < HALF)
     key_low, key_high = _rotate(keys, kv_inside, pairs, rotation, key_norm, key_epsilon, HALF)
-    target = kv + ((page * KV_HEADS + kv_heads) * 2 * PAGE_SIZE + position % PAGE_SIZE) * 2 * HALF + pairs
-    values, value_target = keys + KV_HEADS * 2 * HALF, target + PAGE_SIZE * 2 * HALF
+    values = keys + KV_HEADS * HEAD_DIM
+    value_low, value_high = tl.load(values, kv_inside, 0.0), tl.load(values + HALF, kv_inside, 0.0)
+    head, token = (page * KV_HEADS + kv_heads) * HEAD_STRIDE, position % PAGE_SIZE
+    if scales is not None:
+        scales += (head + 2 * PAGE_SIZE * HEAD_DIM) // 4 + token
+        key_low, key_high = _quantise(key_low, key_high, scales, kv_heads < KV_HEADS)
+        value_low, value_high = _quantise(value_low, value_high, scales + PAGE_SIZE, kv_heads < KV_HEADS)
+    target = kv + head + token * HEAD_DIM + pairs
     faults = _write(target, key_low, kv_inside) + _write(target + HALF, key_high, kv_inside)
-    faults += _write(value_target, tl.load(values, kv_inside, 0.0), kv_inside)
-    faults += _write(value_target + HALF, tl.load(values + HALF, kv_inside, 0.0), kv_inside)
+    target += PAGE_SIZE * HEAD_DIM
+    faults += _write(target, value_low, kv_inside) + _write(target + HALF, value_high, kv_inside)
     if tl.sum(faults) > 0:
         tl.store(overflowed + tl.load(rows + 4 * row + 3), 1)
 
@@ -144,8 +154,18 @@ def _rotate(
 
 
 @triton.jit
+def _quantise(low: tl.tensor, high: tl.tensor, scales: tl.tensor, is_head: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Whole numbers within ±127. What is not finite comes out as NaN."""
+    low, high = low.to(tl.float32), high.to(tl.float32)
+    scale = tl.max(tl.maximum(tl.abs(low), tl.abs(high)), 1)[:, None] / 127
+    tl.store(scales, scale, is_head)
+    scale = tl.maximum(scale, 1e-30)
+    return tl.floor(low / scale + 0.5), tl.floor(high / scale + 0.5)
+
+
+@triton.jit
 def _write(target: tl.tensor, values: tl.tensor, inside: tl.tensor) -> tl.tensor:
-    """Returns 1 where the stored value is not finite."""
+    """Returns 1 where a value is not finite, before or after rounding."""
     rounded = values.to(target.dtype.element_ty)
     tl.store(target, rounded, inside)
-    return tl.where(tl.abs(rounded.to(tl.float32)) < float("inf"), 0, 1)
+    return tl.where(tl.abs(rounded.to(tl.float32)) + 0.0 * values.to(tl.float32) < float("inf"), 0, 1)

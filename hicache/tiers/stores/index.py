@@ -4,24 +4,23 @@ docs/storage-format.md specifies every byte.
 """
 
 import struct
-import threading
-from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from pathlib import Path
+from itertools import takewhile
 from typing import Any
 
 import lmdb
 
 from hicache.radix.keys import KEY_BYTES, TENANT_BYTES
+from hicache.tiers.stores.environment import Tables
 from hicache.tiers.stores.protocol import Checksums
 
 KV_PAGE = 1  # the only kind of record so far
+TABLES = ("records", "links", "roots", "leaves", "pins", "totals", "files", "pages")
 
 _FIELDS = struct.Struct(f"<B{KEY_BYTES}s{TENANT_BYTES}sIQQIQQQ")
+_MAX_USES = (1 << 32) - 1
 _NUMBER = struct.Struct(">Q")  # big-endian, so that keys sort by it
-_TABLES = ("records", "links", "leaves", "files", "totals")
 
 
 @dataclass(frozen=True)
@@ -38,131 +37,159 @@ class Record:
     size_bytes: int
     checksums: Checksums
 
+    @property
+    def rank_us(self) -> int:
+        """The lowest is evicted first. A pin counts as a use at its end."""
+        return max(self.last_use_us, self.pinned_until_us)
+
     def pack(self) -> bytes:
         *fields, checksums = vars(self).values()
         return _FIELDS.pack(*fields) + struct.pack(f"<{len(checksums)}Q", *checksums)
 
     @staticmethod
-    def unpack(data: bytes) -> "Record":
+    def unpack(data: memoryview) -> "Record":
         checksums = struct.unpack_from(f"<{(len(data) - _FIELDS.size) // 8}Q", data, _FIELDS.size)
         fields: list[Any] = [*_FIELDS.unpack_from(data), checksums]
         return Record(*fields)
 
 
-class Transaction:
-    def __init__(self, transaction: "lmdb.Transaction[bytes]", tables: list["lmdb._Database"]) -> None:
-        self._lmdb = transaction
-        self._records, self._links, self._leaves, self._files, self._totals = tables
+class Table:
+    """Values that it returns last only as long as the transaction."""
+
+    def __init__(self, transaction: "lmdb.Transaction[memoryview]", table: "lmdb._Database") -> None:
+        self._transaction = transaction
+        self._table = table
 
     def __len__(self) -> int:
-        return self._lmdb.stat(self._records)["entries"]
+        return self._transaction.stat(self._table)["entries"]
 
-    def get(self, key: bytes) -> Record | None:
-        data = self._lmdb.get(key, db=self._records)
-        return None if data is None else Record.unpack(data)
+    def get(self, key: bytes) -> memoryview | None:
+        return self._transaction.get(key, db=self._table)
 
-    def add(self, key: bytes, record: Record) -> None:
-        if parent := self.get(record.parent):
-            self._lmdb.delete(_leaf_key(record.parent, parent), db=self._leaves)
-        self._lmdb.put(record.parent + key, b"", db=self._links)
-        self._put(key, record)
+    def put(self, key: bytes, value: bytes | memoryview = b"") -> None:
+        self._transaction.put(key, value, db=self._table)
 
-    def touch(self, key: bytes, when_us: int, uses: int = 1) -> None:
-        if record := self.get(key):
-            self._lmdb.delete(_leaf_key(key, record), db=self._leaves)
-            self._put(key, replace(record, last_use_us=max(record.last_use_us, when_us), uses=record.uses + uses))
+    def delete(self, key: bytes) -> None:
+        self._transaction.delete(key, db=self._table)
 
-    def remove_leaf(self, key: bytes, record: Record) -> None:
-        self._lmdb.delete(key, db=self._records)
-        self._lmdb.delete(record.parent + key, db=self._links)
-        self._lmdb.delete(_leaf_key(key, record), db=self._leaves)
-        # Using a page uses those before it, so only the last page of a prompt is ever touched.
-        self.touch(record.parent, record.last_use_us, uses=0)
+    def clear(self) -> None:
+        self._transaction.drop(self._table, delete=False)
 
-    def children(self, key: bytes) -> Iterator[bytes]:
-        cursor = self._lmdb.cursor(self._links)
-        found = cursor.set_range(key)
-        while found and cursor.key()[:KEY_BYTES] == key:
-            yield cursor.key()[KEY_BYTES:]
-            found = cursor.next()
+    def scan(self, start: bytes = b"") -> Iterator[bytes]:
+        cursor = self._transaction.cursor(self._table)
+        return map(bytes, cursor.iternext(values=False) if cursor.set_range(start) else ())
 
-    def oldest_leaf(self, other_than: bytes) -> bytes | None:
-        keys = (entry[_NUMBER.size :] for entry, _ in self._lmdb.cursor(self._leaves))
-        return next((key for key in keys if key != other_than), None)
+    def suffixes(self, prefix: bytes) -> Iterator[bytes]:
+        """What follows `prefix` in the keys that start with it."""
+        return (key[len(prefix) :] for key in takewhile(lambda key: key.startswith(prefix), self.scan(prefix)))
 
-    def file_sizes(self) -> dict[int, int]:
-        return {_number(file): _number(size) for file, size in self._lmdb.cursor(self._files)}
+    def number(self, key: bytes) -> int:
+        return int.from_bytes(self.get(key) or b"")
 
-    def file_size(self, file: int) -> int:
-        return _number(self._lmdb.get(_NUMBER.pack(file), db=self._files))
-
-    def resize_file(self, file: int, size_bytes: int) -> None:
-        self._increase(b"data_bytes", size_bytes - self.file_size(file))
-        if size_bytes:
-            self._lmdb.put(_NUMBER.pack(file), _NUMBER.pack(size_bytes), db=self._files)
+    def increase(self, key: bytes, amount: int) -> int:
+        """A number that falls to zero is removed."""
+        if total := self.number(key) + amount:
+            self.put(key, _NUMBER.pack(total))
         else:
-            self._lmdb.delete(_NUMBER.pack(file), db=self._files)
-
-    def new_file(self) -> int:
-        return self._increase(b"last_file", 1)
-
-    @property
-    def data_bytes(self) -> int:
-        return _number(self._lmdb.get(b"data_bytes", db=self._totals))
-
-    def _put(self, key: bytes, record: Record) -> None:
-        self._lmdb.put(key, record.pack(), db=self._records)
-        if not any(self.children(key)):
-            self._lmdb.put(_leaf_key(key, record), b"", db=self._leaves)
-
-    def _increase(self, name: bytes, amount: int) -> int:
-        total = _number(self._lmdb.get(name, db=self._totals)) + amount
-        self._lmdb.put(name, _NUMBER.pack(total), db=self._totals)
+            self.delete(key)
         return total
 
 
 class Index:
-    # LMDB allows one environment for a file in a process, so engines in one process share it.
-    _environments: dict[Path, lmdb.Environment] = {}
-    _openers: Counter[Path] = Counter()
-    _registry_lock = threading.Lock()
+    """The tables, within one transaction."""
 
-    def __init__(self, path: Path, map_bytes: int) -> None:
-        self._path = path.resolve()
-        with self._registry_lock:
-            # Without metasync a power cut may undo the last commit, but cannot break the file.
-            self._environment = self._environments.get(self._path) or lmdb.open(
-                str(self._path), map_bytes, subdir=False, mode=0o600, max_dbs=len(_TABLES), metasync=False
-            )
-            self._environments[self._path] = self._environment
-            self._openers[self._path] += 1
-        try:
-            self._environment.reader_check()  # frees the slots of killed processes
-            self._tables = [self._environment.open_db(name.encode()) for name in _TABLES]
-        except lmdb.Error:
-            self.close()
-            raise
-
-    @contextmanager
-    def transaction(self, write: bool = False) -> Iterator[Transaction]:
-        """Writers take turns, across processes too."""
-        with self._environment.begin(write=write) as transaction:
-            yield Transaction(transaction, self._tables)
+    def __init__(self, transaction: "lmdb.Transaction[memoryview]", tables: Tables) -> None:
+        self._tables = [Table(transaction, tables[name]) for name in TABLES]
+        self.records, self._links, self._roots, self._leaves, self._pins, self.totals, self.files, self.pages = (
+            self._tables
+        )
 
     @property
-    def size_bytes(self) -> int:
-        return (self._environment.info()["last_pgno"] + 1) * self._environment.stat()["psize"]
+    def data_bytes(self) -> int:
+        return self.totals.number(b"data_bytes")
 
-    def close(self) -> None:
-        with self._registry_lock:
-            self._openers[self._path] -= 1
-            if not self._openers[self._path]:
-                self._environments.pop(self._path).close()
+    def get(self, key: bytes) -> Record | None:
+        data = self.records.get(key)
+        return None if data is None else Record.unpack(data)
+
+    def leading(self, keys: Iterable[bytes]) -> list[Record]:
+        """The records of the keys, up to the first that has none."""
+        return list(filter(None, takewhile(bool, map(self.get, keys))))
+
+    def children(self, key: bytes) -> Iterator[bytes]:
+        return self._links.suffixes(key)
+
+    def roots(self, tenant: bytes) -> Iterator[bytes]:
+        return self._roots.suffixes(tenant)
+
+    def oldest_leaf(self, other_than: bytes) -> tuple[bytes, Record] | None:
+        keys = (entry[_NUMBER.size :] for entry in self._leaves.scan())
+        key = next((key for key in keys if key != other_than), None)
+        return (key, record) if key and (record := self.get(key)) else None
+
+    def add(self, key: bytes, record: Record) -> None:
+        if parent := self.get(record.parent):
+            self._leaves.delete(_leaf_key(record.parent, parent))
+        else:
+            self._roots.put(record.tenant + record.parent)
+        self._links.put(record.parent + key)
+        self.totals.increase(b"data_bytes", record.size_bytes)
+        self._put(key, record)
+
+    def remove_leaf(self, key: bytes, record: Record) -> None:
+        for table, entry in [
+            (self.records, key),
+            (self._pins, key),
+            (self._links, record.parent + key),
+            (self._leaves, _leaf_key(key, record)),
+        ]:
+            table.delete(entry)
+        self.totals.increase(b"data_bytes", -record.size_bytes)
+        # Using a page uses those before it, so only the last page of a prompt is ever touched.
+        self.touch(record.parent, record.last_use_us, uses=0)
+        if not record.depth and not any(self.children(record.parent)):
+            self._roots.delete(record.tenant + record.parent)
+
+    def touch(self, key: bytes, when_us: int, uses: int = 1) -> None:
+        if record := self.get(key):
+            uses = min(record.uses + uses, _MAX_USES)
+            self._update(key, record, last_use_us=max(record.last_use_us, when_us), uses=uses)
+
+    def pin(self, key: bytes, record: Record, until_us: int) -> None:
+        self._pins.put(key)
+        self._update(key, record, pinned_until_us=until_us)
+
+    def pinned_bytes(self, now_us: int, also: bytes) -> int:
+        """The size of the pinned pages and of `also`, with all the pages before them."""
+        pinned = [key for key in self._pins.scan() if (record := self.get(key)) and record.pinned_until_us > now_us]
+        sizes: dict[bytes, int] = {}
+        for key in [also, *pinned]:
+            while key not in sizes and (record := self.get(key)):
+                sizes[key], key = record.size_bytes, record.parent
+        return sum(sizes.values())
+
+    def written_bytes(self, day: int) -> int:
+        return self.totals.number(b"written_bytes") if self.totals.number(b"written_day") == day else 0
+
+    def note_written(self, day: int, size_bytes: int) -> None:
+        self.totals.put(b"written_bytes", _NUMBER.pack(self.written_bytes(day) + size_bytes))
+        self.totals.put(b"written_day", _NUMBER.pack(day))
+
+    def clear(self) -> None:
+        self.totals.delete(b"data_bytes")
+        for table in self._tables:
+            if table is not self.totals:
+                table.clear()
+
+    def _update(self, key: bytes, record: Record, **changes: Any) -> None:
+        self._leaves.delete(_leaf_key(key, record))
+        self._put(key, replace(record, **changes))
+
+    def _put(self, key: bytes, record: Record) -> None:
+        self.records.put(key, record.pack())
+        if not any(self.children(key)):
+            self._leaves.put(_leaf_key(key, record))
 
 
 def _leaf_key(key: bytes, record: Record) -> bytes:
-    return _NUMBER.pack(record.last_use_us) + key
-
-
-def _number(data: bytes | None) -> int:
-    return int.from_bytes(data or b"")
+    return _NUMBER.pack(record.rank_us) + key

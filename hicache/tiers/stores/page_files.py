@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +13,7 @@ _SUFFIX = ".kv"
 class PageFiles:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
+        self._marks = folder.with_name("untrimmed")
         folder.mkdir(mode=0o700, exist_ok=True)
         # Direct I/O is faster, and keeps a second copy of the cache out of RAM.
         self._direct = getattr(os, "O_DIRECT", 0)
@@ -21,7 +22,7 @@ class PageFiles:
                 pass
         except OSError:
             self._direct = 0
-        self.truncate(0, 0)
+        self._truncate(0, 0)
 
     def read(self, file: int, offset_bytes: int, out: np.ndarray) -> int:
         """Returns how many whole rows were there to read."""
@@ -32,30 +33,32 @@ class PageFiles:
             return 0
 
     def append(self, file: int, offset_bytes: int, data: np.ndarray) -> None:
-        """Leaves the file ending after `data`, or as it was."""
-        for folder in (self._folder.parent, self._folder):  # someone may have emptied the cache folder
-            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        try:
-            with self._open(file, os.O_WRONLY | os.O_CREAT) as descriptor:
-                os.ftruncate(descriptor, offset_bytes)
-                if os.pwrite(descriptor, data.data, offset_bytes) < data.nbytes:
-                    raise OSError(f"a write to {self._folder} was cut short; the disk may be full")
-        except OSError:
-            self.truncate(file, offset_bytes)
-            raise
+        self._folder.mkdir(mode=0o700, exist_ok=True)  # someone may have deleted it
+        self.mark(file)
+        with self._open(file, os.O_WRONLY | os.O_CREAT) as descriptor:
+            if os.pwrite(descriptor, data.data, offset_bytes) < data.nbytes:
+                raise OSError(f"a write to {self._folder} was cut short; the disk may be full")
 
-    def truncate(self, file: int, size_bytes: int) -> None:
+    def mark(self, file: int) -> None:
+        """Note that the file may be longer than the index says. An empty file does it, even on a full disk."""
+        self._marks.mkdir(mode=0o700, exist_ok=True)
+        (self._marks / str(file)).touch()
+
+    def trim_marked(self, indexed_bytes: Callable[[int], int]) -> None:
+        for file in _numbers(self._marks, ""):
+            self._truncate(file, indexed_bytes(file))
+            (self._marks / str(file)).unlink()
+
+    def trim_all(self, indexed_bytes: Callable[[int], int]) -> None:
+        for file in _numbers(self._folder, _SUFFIX):
+            self._truncate(file, indexed_bytes(file))
+
+    def _truncate(self, file: int, size_bytes: int) -> None:
         with contextlib.suppress(FileNotFoundError):
             if not size_bytes:
                 self._path(file).unlink()
             elif self._path(file).stat().st_size > size_bytes:
                 os.truncate(self._path(file), size_bytes)
-
-    def trim_to(self, sizes: dict[int, int]) -> None:
-        """Remove whatever a killed process wrote and did not get to index."""
-        for name in os.listdir(self._folder):
-            if name.endswith(_SUFFIX) and (number := name.removesuffix(_SUFFIX)).isdecimal():
-                self.truncate(int(number), sizes.get(int(number), 0))
 
     def _path(self, file: int) -> Path:
         return self._folder / f"{file}{_SUFFIX}"
@@ -67,3 +70,8 @@ class PageFiles:
             yield descriptor
         finally:
             os.close(descriptor)
+
+
+def _numbers(folder: Path, suffix: str) -> list[int]:
+    stems = (name.removesuffix(suffix) for name in (os.listdir(folder) if folder.exists() else ()))
+    return [int(stem) for stem in stems if stem.isdecimal()]

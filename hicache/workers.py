@@ -1,4 +1,4 @@
-"""Background threads for transfers."""
+"""Background threads."""
 
 import threading
 from collections.abc import Callable
@@ -9,7 +9,7 @@ from typing import Any
 
 
 class Workers(Executor):
-    """Unlike ThreadPoolExecutor's, these threads never keep the process alive, however stuck a disk is."""
+    """Unlike ThreadPoolExecutor's, these threads never keep the process alive, however stuck a job is."""
 
     def __init__(self, count: int, name: str) -> None:
         self._count = count
@@ -33,3 +33,4 @@ class Workers(Executor):
                     future.set_result(job())
                 except Exception as error:
                     future.set_exception(error)
+            del future, job  # an idle thread must not keep a job's memory alive

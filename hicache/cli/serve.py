@@ -1,4 +1,4 @@
-"""The `hicache` command. Flags are derived from `hicache.config`."""
+"""`hicache serve`, whose flags are derived from `hicache.config`."""
 
 import gc
 import inspect
@@ -7,17 +7,10 @@ import os
 from typing import Annotated, Any, Literal, get_args, get_origin
 
 import typer
+from pydantic import ByteSize
 from pydantic.fields import FieldInfo
 
 from hicache.config import settings
-from hicache.errors import HicacheError
-
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-
-
-@app.callback()
-def main() -> None:
-    """A tiered KV-cache inference engine."""
 
 
 def serve(model_argument: str | None, **options: Any) -> None:
@@ -36,9 +29,6 @@ def serve(model_argument: str | None, **options: Any) -> None:
         from hicache.server import run
 
         run(options)
-    except HicacheError as error:
-        typer.echo(f"hicache: {error}", err=True)
-        raise typer.Exit(1) from None
     finally:
         gc.enable()
 
@@ -46,26 +36,29 @@ def serve(model_argument: str | None, **options: Any) -> None:
 def _flag(group: str, name: str, aliases: list[str], field: FieldInfo) -> inspect.Parameter:
     """Values stay text here; `Config` parses them, as it does for `Engine`."""
     choices = get_args(field.annotation) if get_origin(field.annotation) is Literal else ()
-    has_default = field.default not in (None, False) and not field.is_required()
+    has_default = field.default not in (None, False, []) and not field.is_required()
     option = typer.Option(
         *(f"--{alias.replace('_', '-')}" for alias in aliases),
         envvar=[f"HICACHE_{alias.upper()}" for alias in aliases],
         help=" ".join([field.description or "", *([f"One of: {', '.join(choices)}."] if choices else [])]),
-        show_default=str(field.default) if has_default else False,
+        show_default=has_default and _as_typed(field.default),
         show_envvar=False,
         rich_help_panel=group.title(),
     )
-    kind = (bool if field.annotation is bool else str) | None
-    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[kind, option])
+    kind: Any = field.annotation if field.annotation in (bool, list[str]) else str
+    return inspect.Parameter(
+        name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[kind | None, option]
+    )
 
 
-def _register_serve() -> None:
+def _as_typed(value: Any) -> str:
+    return value.human_readable(decimal=value % 1000 == 0) if isinstance(value, ByteSize) else str(value)
+
+
+def register(app: typer.Typer) -> None:
     model = Annotated[str | None, typer.Argument(metavar="MODEL", help="A Hugging Face id or a folder.")]
     parameters = [inspect.Parameter("model_argument", inspect.Parameter.KEYWORD_ONLY, default=None, annotation=model)]
     parameters += [_flag(*setting) for setting in settings()]
     vars(serve)["__signature__"] = inspect.Signature(parameters)
     serve.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     app.command(epilog="Every flag is also a variable: --storage-size is HICACHE_STORAGE_SIZE.")(serve)
-
-
-_register_serve()

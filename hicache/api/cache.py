@@ -1,0 +1,67 @@
+"""The routes that steer the caller's own cache."""
+
+from collections.abc import Awaitable
+from dataclasses import asdict
+from typing import Any
+
+from starlette.requests import Request
+from starlette.responses import JSONResponse
+from starlette.routing import Route
+
+from hicache.api.http import engine_of, read_body, unless_client_leaves
+from hicache.api.openai_requests import ChatRequest, CompletionRequest, Generation, Messages, TextOrTokens, conversation
+from hicache.engine.request import Prompt
+from hicache.errors import RequestError
+
+
+class _PromptBody(Generation):
+    """The body of a completion will do. What shapes only the reply is ignored."""
+
+    without_effect = Generation.without_effect | (
+        (ChatRequest.model_fields.keys() | CompletionRequest.model_fields.keys())
+        - {"messages", "prompt", *Generation.model_fields}
+    )
+
+    prompt: TextOrTokens | None = None
+    messages: Messages | None = None
+
+    def optional_prompt(self) -> Prompt | None:
+        if self.messages and self.prompt is not None:
+            raise RequestError("give prompt or messages, not both")
+        return conversation(self.messages) if self.messages else self.prompt
+
+    def required_prompt(self) -> Prompt:
+        if (prompt := self.optional_prompt()) is None:
+            raise RequestError("give prompt or messages")
+        return prompt
+
+
+class _WarmBody(_PromptBody):
+    pin_seconds: float | None = None
+
+
+class _PurgeBody(_PromptBody):
+    all: bool = False
+
+
+async def warm(request: Request) -> JSONResponse:
+    body = await read_body(request, _WarmBody)
+    work = engine_of(request).warm(body.required_prompt(), pin_seconds=body.pin_seconds, **body.cache_options(request))
+    return await _report(unless_client_leaves(request, work))
+
+
+async def lookup(request: Request) -> JSONResponse:
+    body = await read_body(request, _PromptBody)
+    return await _report(engine_of(request).lookup(body.required_prompt(), **body.cache_options(request)))
+
+
+async def purge(request: Request) -> JSONResponse:
+    body = await read_body(request, _PurgeBody)
+    return await _report(engine_of(request).purge(body.optional_prompt(), all=body.all, **body.cache_options(request)))
+
+
+async def _report(work: Awaitable[Any]) -> JSONResponse:
+    return JSONResponse(asdict(await work))
+
+
+ROUTES = [Route(f"/v1/cache/{route.__name__}", route, methods=["POST"]) for route in (warm, lookup, purge)]

@@ -1,0 +1,128 @@
+"""Warming, explaining and purging prompts. Each call tokenises, and returns a future for the rest."""
+
+from concurrent.futures import Future
+from dataclasses import dataclass
+from functools import partial
+
+from hicache.engine.core import Core
+from hicache.engine.request import CacheOptions, Prompt, Request
+from hicache.engine.scheduler import Scheduler
+from hicache.engine.sequence import FinishReason, Sampling, Sequence
+from hicache.errors import HicacheError, RequestError
+from hicache.sampler.draw import Sample
+from hicache.tiers.cache import Caching
+from hicache.tiers.control import CacheControl, MissReason, Scope, Task
+from hicache.tiers.restore import Hits
+
+MAX_PIN_SECONDS = 10 * 365 * 86400
+
+_EXCERPT_TOKENS = 16
+
+
+@dataclass(frozen=True)
+class Warmed:
+    prompt_tokens: int
+    cached_tokens: int  # before the call
+    cached_tokens_by_tier: dict[str, int]
+    stored_tokens: int  # in storage, after it
+    pinned_tokens: int
+
+
+@dataclass(frozen=True)
+class Miss:
+    reason: MissReason
+    token_index: int  # the first token that is not cached; in storage, the first of its page
+    text_before: str  # both from the caller's own prompt
+    text_after: str
+
+
+@dataclass(frozen=True)
+class Lookup:
+    prompt_tokens: int
+    cached_tokens: int
+    cached_tokens_by_tier: dict[str, int]
+    miss: Miss | None
+
+
+@dataclass(frozen=True)
+class Purged:
+    removed_tokens_by_tier: dict[str, int]
+    uncached_requests: int  # open requests that will now finish without the cache
+
+
+@dataclass
+class _Completion:
+    """A `Listener` that only notes the end."""
+
+    outcome: Hits | HicacheError | None = None
+
+    def on_sample(self, sample: Sample, hits: Hits, finish_reason: FinishReason | None) -> bool:
+        self.outcome = hits
+        return False
+
+    def on_error(self, error: HicacheError) -> None:
+        self.outcome = error
+
+
+class Steering:
+    def __init__(self, core: Core) -> None:
+        self._core = core
+
+    def warm(self, prompt: Prompt, pin_seconds: float | None, options: CacheOptions) -> Future[Warmed]:
+        if pin_seconds is not None and not 0 < pin_seconds <= MAX_PIN_SECONDS:
+            raise RequestError(f"pin_seconds must be above 0 and at most {MAX_PIN_SECONDS}", "pin_seconds")
+        return self._core.loop.run(partial(_warm, self._core.prepare(prompt, None, options), pin_seconds))
+
+    def lookup(self, prompt: Prompt, options: CacheOptions) -> Future[Lookup]:
+        return self._core.loop.run(partial(self._lookup, self._core.prepare(prompt, None, options)))
+
+    def purge(self, prompt: Prompt | None, everything: bool, options: CacheOptions) -> Future[Purged]:
+        if (prompt is not None) == everything:
+            raise RequestError("give either a prefix to purge, or all: true")
+        namespace, page_size = self._core.namespace(options), self._core.config.cache.page_size
+        if prompt is None:
+            return self._core.loop.run(partial(_purge, Scope(namespace, whole_tenant=not options.get("cache_salt"))))
+        tokens = self._core.tokenize(prompt, as_prefix=True)
+        # Storage knows whole pages only, so this errs towards purging more.
+        if not (prefix := tokens[: len(tokens) // page_size * page_size]):
+            raise RequestError(f"a prefix to purge must be longer than a page of {page_size} tokens", "prompt")
+        return self._core.loop.run(partial(_purge, Scope(namespace, prefix=prefix)))
+
+    def flush(self) -> Future[None]:
+        return self._core.loop.run(lambda scheduler: CacheControl(scheduler.cache).flush())
+
+    def clear_storage(self) -> Future[int]:
+        return self._core.loop.run(lambda scheduler: CacheControl(scheduler.cache).clear_storage())
+
+    def _lookup(self, request: Request, scheduler: Scheduler) -> Task[Lookup]:
+        found = yield from CacheControl(scheduler.cache).lookup(request.namespace, request.tokens)
+        at, excerpt = found.hits.total, self._core.tokenizer.excerpt
+        before, after = request.tokens[max(at - _EXCERPT_TOKENS, 0) : at], request.tokens[at : at + _EXCERPT_TOKENS]
+        miss = Miss(found.reason, at, excerpt(before), excerpt(after)) if found.reason else None
+        return Lookup(len(request.tokens), at, vars(found.hits), miss)
+
+
+def _warm(request: Request, pin_seconds: float | None, scheduler: Scheduler) -> Task[Warmed]:
+    control, tokens, completion = CacheControl(scheduler.cache), request.tokens, _Completion()
+    in_storage = request.caching is Caching.STORAGE
+    if pin_seconds:
+        control.check_pin(len(tokens), in_storage)
+    caching = Caching.WARM if in_storage else request.caching
+    sequence = Sequence(list(tokens), Sampling(len(tokens) + 1), request.namespace, completion, caching)
+    scheduler.add(sequence)
+    try:
+        while not completion.outcome:
+            yield
+    finally:
+        scheduler.remove(sequence)
+    if isinstance(hits := completion.outcome, HicacheError):
+        raise hits
+    stored = yield from control.count_stored(request.namespace, tokens)
+    pinned = (yield from control.pin(request.namespace, tokens, pin_seconds, in_storage)) if pin_seconds else 0
+    return Warmed(len(tokens), hits.total, dict(vars(hits)), stored, pinned)
+
+
+def _purge(scope: Scope, scheduler: Scheduler) -> Task[Purged]:
+    uncached_requests = scheduler.stop_caching(scope)
+    removed = yield from CacheControl(scheduler.cache).purge(scope)
+    return Purged(vars(removed), uncached_requests)

@@ -1,0 +1,76 @@
+"""The LMDB store: pages live in the index's own file, whose map size is the budget."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import lmdb
+import numpy as np
+
+from hicache.tiers.stores.index import Index, Record
+from hicache.tiers.stores.local import LocalStore
+from hicache.tiers.stores.protocol import Checksums, Run
+
+# LMDB needs a contiguous gap for each page, and can reuse a gap only two commits after it was freed.
+_DATA_SHARE = 0.8
+_WRITE_ATTEMPTS = 5
+_SPARE_BYTES = 128 << 10
+_SIDE_FILES_BYTES = 16 << 10
+_LMDB_PAGE_BYTES = 4096
+
+
+class LmdbStore(LocalStore):
+    folder_name = "lmdb-store"
+
+    def write(self, run: Run, data: np.ndarray, checksums: Sequence[Checksums]) -> int:
+        for _ in range(_WRITE_ATTEMPTS):
+            try:
+                return super().write(run, data, checksums)
+            except lmdb.MapFullError:  # the free space is in pieces too small, or too new
+                with self._transaction(write=True) as index:
+                    self._evict(index, index.data_bytes - data.nbytes, keep=run.parent)
+                    index.totals.increase(b"map_full", 1)  # a commit, even with nothing to evict, ages the gaps
+                count = -(-len(data) // 2)
+                run, data = replace(run, keys=run.keys[:count]), data[:count]
+        return self.count_present(run.keys)
+
+    def _save(self, index: Index, run: Run, data: np.ndarray) -> tuple[int, int]:
+        for page, key in zip(data, run.keys, strict=False):
+            index.pages.put(key, page.data)
+        # Deleting needs room too. This fails the write if it would leave none.
+        index.pages.put(b"spare", bytes(_SPARE_BYTES))
+        index.pages.delete(b"spare")
+        return 0, 0
+
+    def _load(self, keys: Sequence[bytes], records: list[Record], out: np.ndarray) -> list[bool]:
+        whole = []
+        with self._transaction() as index:
+            for key, row in zip(keys, out, strict=False):
+                page = np.frombuffer(index.pages.get(key) or b"", np.uint8)
+                whole.append(len(page) == len(row))
+                if whole[-1]:
+                    row[:] = page  # NumPy releases the GIL while the map faults in
+        return whole
+
+    def _discard(self, index: Index, key: bytes, record: Record) -> None:
+        index.pages.delete(key)
+
+    def _settle(self, index: Index) -> None:
+        """Pages and their records are committed together."""
+
+    def _discard_unindexed(self, index: Index) -> None:
+        """There is never any."""
+
+    def _disk_bytes(self, index: Index) -> int:
+        return self._environment.size_bytes
+
+    def _data_budget_bytes(self, index: Index) -> int:
+        return int((self._capacity_bytes - 2 * _SPARE_BYTES) * _DATA_SHARE)
+
+    def _map_bytes(self) -> int:
+        budget_bytes = max(self._capacity_bytes - _SIDE_FILES_BYTES, 2 * _SPARE_BYTES)
+        return budget_bytes // _LMDB_PAGE_BYTES * _LMDB_PAGE_BYTES
+
+    def _fit_budget(self) -> None:
+        super()._fit_budget()
+        if self._environment.size_bytes > self._map_bytes():  # the file never shrinks by itself
+            self._environment.compact()

@@ -1,0 +1,321 @@
+"""The conformance suite, which every store passes, and then what is particular to each."""
+
+import json
+import os
+import random
+import shutil
+import subprocess
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import numpy as np
+import psutil
+import pytest
+
+from hicache.errors import ConfigError, DamagedStoreError
+from hicache.radix.keys import page_keys
+from hicache.system import aligned_rows
+from hicache.tiers.stores import LOCAL_STORES, FileStore, environment, local
+from hicache.tiers.stores.protocol import Run, StoreLimits, checksums
+
+PAGE_BYTES = 256 << 10
+ROOT, TENANT = bytes(32), bytes(16)
+
+
+@pytest.fixture(params=LOCAL_STORES)
+def kind(request):
+    return LOCAL_STORES[request.param]
+
+
+@pytest.fixture
+def open_store(kind, tmp_path):
+    def open_store(pages=None, **limits):
+        """`pages` is how many it should hold."""
+        if pages:
+            share = 1 if kind is FileStore else 0.8
+            limits["capacity_bytes"] = int((pages + 0.3) * PAGE_BYTES / share) + PAGE_BYTES
+        return kind(tmp_path, StoreLimits(**limits))
+
+    return open_store
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    clock = SimpleNamespace(skipped_s=1000 - time.time() % 86400)  # early in a day
+    monkeypatch.setattr(local, "_now_us", lambda: int((time.time() + clock.skipped_s) * 1e6))
+    return clock
+
+
+def chain(tokens, root=ROOT):
+    return page_keys(root, list(tokens), 1)
+
+
+def write(store, keys, start=0, root=ROOT, tenant=TENANT, page_bytes=PAGE_BYTES):
+    data = aligned_rows(len(keys) - start, page_bytes)
+    for row, key in zip(data, keys[start:], strict=True):
+        row[:] = np.frombuffer(key * (page_bytes // 32), np.uint8)
+    sums = [checksums(key, row, 2) for key, row in zip(keys[start:], data, strict=True)]
+    return store.write(Run(keys, root, 0, tenant).after(start), data, sums)
+
+
+def write_each(store, keys):
+    """A page at a time, as a long prompt arrives. Returns how many were stored."""
+    return sum(write(store, keys[: place + 1], place) for place in range(len(keys)))
+
+
+def read(store, keys, page_bytes=PAGE_BYTES):
+    """How many of the leading pages come back, each checked."""
+    out = aligned_rows(len(keys), page_bytes)
+    found = store.read(keys, out)
+    for key, row, sums in zip(keys, out, found, strict=False):
+        assert sums == checksums(key, row, 2)
+        assert row.tobytes() == key * (page_bytes // 32)
+    return len(found)
+
+
+def disk_bytes(folder):
+    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+
+
+def test_branches_survive_a_restart(open_store):
+    store, trunk, branch = open_store(), chain(range(9)), chain([0, 1, 2, 20, 21])
+    assert (write(store, trunk[:4]), write(store, trunk, 4), write(store, branch)) == (4, 5, 5)
+    store.close()
+    store = open_store()
+    assert (read(store, trunk), read(store, branch), read(store, chain([0, 1, 30]))) == (9, 5, 2)
+    assert (store.usage().pages, store.count_present(branch), store.count_damaged_pages()) == (11, 5, 0)
+    assert (store.has_children(trunk[2]), store.has_children(trunk[8])) == (True, False)
+
+
+def test_a_page_is_not_stored_without_its_parent(open_store):
+    assert write(open_store(), chain(range(5)), start=2) == 0
+
+
+def test_deleting_a_page_deletes_all_that_continue_it(open_store):
+    store, trunk, branch = open_store(), chain(range(6)), chain([0, 1, 2, 20])
+    write(store, trunk)
+    write(store, branch)
+    assert store.delete(trunk[2]) == 5
+    assert (read(store, trunk), read(store, branch), store.usage().pages) == (2, 2, 2)
+    assert (store.delete(ROOT), store.delete(ROOT)) == (2, 0)
+
+
+def test_deleting_a_prefix_spares_what_another_prompt_needs(open_store):
+    store, other = open_store(), chain([0, 1, 9])
+    for keys in (chain([0, 1, 2, 3, 4]), chain([0, 1, 2, 3, 5]), other):
+        write(store, keys)
+    assert (store.delete_prefix(chain([0, 1, 2, 3])), read(store, other)) == (4, 3)
+    assert store.delete_prefix(chain([0, 1, 9, 9, 9])) == 3, "a prefix that is only partly stored goes too"
+
+
+def test_deleting_a_tenant_covers_all_its_roots_and_no_others(open_store):
+    store, owners = open_store(), [(bytes([index]) * 32, bytes([index // 2]) * 16) for index in range(3)]
+    for root, tenant in owners:
+        write(store, chain(range(2), root), root=root, tenant=tenant)
+    assert store.delete_tenant(owners[0][1]) == 4
+    assert [read(store, chain(range(2), root)) for root, _ in owners] == [0, 0, 2]
+    assert (store.clear(), store.usage().pages, write(store, chain(range(2)))) == (2, 0, 2)
+
+
+def test_eviction_takes_the_end_of_the_least_recently_used_chain(open_store):
+    store = open_store(pages=20)
+    old, idle, new = (chain(range(first, first + 8)) for first in (0, 10, 20))
+    write_each(store, old)
+    write_each(store, idle)
+    store.touch(old[-1])
+    write_each(store, new)
+    assert [read(store, keys) for keys in (old, idle, new)] == [8, 4, 8]
+
+
+def test_a_chain_longer_than_the_store_keeps_its_start(open_store):
+    store, keys = open_store(pages=4), chain(range(9))
+    assert write_each(store, keys) == read(store, keys) == 4
+
+
+def test_models_and_servers_share_one_budget_under_churn(open_store, tmp_path):
+    generator, stores = random.Random(0), [open_store(pages=40), open_store()]
+    capacity_bytes, wanted, stored = stores[1].usage().capacity_bytes, 0, 0
+    assert capacity_bytes == stores[0].limits.capacity_bytes
+    for _ in range(400):
+        page_bytes = generator.choice([PAGE_BYTES, 12 << 10, 3 * PAGE_BYTES // 2])
+        root = page_bytes.to_bytes(32)
+        keys = chain(generator.choices(range(3), k=generator.randint(1, 6)), root)
+        written = write(generator.choice(stores), keys, root=root, page_bytes=page_bytes)
+        assert read(generator.choice(stores), keys, page_bytes) == written
+        assert disk_bytes(tmp_path) <= capacity_bytes
+        wanted, stored = wanted + len(keys), stored + written
+    assert stored > 0.9 * wanted
+    assert disk_bytes(tmp_path) > 0.8 * capacity_bytes
+
+
+def test_a_smaller_budget_takes_effect_at_once_and_keeps_the_most_recent(open_store, tmp_path):
+    store, old, new = open_store(pages=40), chain(range(30)), chain(range(50, 55))
+    write_each(store, old)
+    write_each(store, new)
+    store.close()
+    store = open_store(pages=10)
+    assert disk_bytes(tmp_path) <= store.usage().capacity_bytes
+    assert (read(store, old), read(store, new)) == (5, 5)
+
+
+def test_the_budget_can_change_under_readers(open_store):
+    store, keys, stop = open_store(pages=10), chain(range(4)), threading.Event()
+    write(store, keys)
+    with ThreadPoolExecutor(3) as pool:
+        readers = [pool.submit(lambda: {read(store, keys) for _ in iter(stop.is_set, True)}) for _ in range(3)]
+        for pages in range(20, 50):
+            write(open_store(pages=pages), chain([100 + pages]))
+        stop.set()
+    assert [reader.result() for reader in readers] == [{4}] * 3
+
+
+def test_pins_outlast_churn_and_a_restart_and_then_end(open_store, clock):
+    store, pinned, large = open_store(pages=20), chain(range(8)), chain(range(20, 29))
+    write_each(store, pinned)
+    write_each(store, large)
+    assert [store.pin(key, 100) for key in (pinned[-1], pinned[3], large[-1], b"?" * 32)] == [True, True, False, False]
+    store.close()
+    store = open_store()
+    write_each(store, chain(range(100, 130)))
+    assert read(store, pinned) == 8
+    clock.skipped_s += 200
+    write_each(store, chain(range(200, 230)))
+    assert read(store, pinned) == 0
+
+
+def test_unused_pages_expire(open_store, clock):
+    store, used, idle, pinned = open_store(ttl_s=100), chain([0, 1, 2]), chain([0, 1, 5, 6]), chain([7])
+    for keys in (used, idle, pinned):
+        write(store, keys)
+    store.pin(pinned[0], 1000)
+    clock.skipped_s += 60
+    store.touch(used[-1])
+    clock.skipped_s += 60
+    assert [read(store, keys) for keys in (used, idle, pinned)] == [3, 2, 1]
+    clock.skipped_s += 60
+    store.maintain()
+    assert store.usage().pages == 1
+
+
+def test_the_write_budget_holds_across_a_restart_and_returns_the_next_day(open_store, clock):
+    store = open_store(daily_write_bytes=5 * PAGE_BYTES)
+    assert write(store, chain(range(3))) == 3
+    store.close()
+    store = open_store(daily_write_bytes=5 * PAGE_BYTES)
+    assert (write(store, chain(range(10, 14))), store.usage().written_today_bytes) == (2, 5 * PAGE_BYTES)
+    clock.skipped_s += 86400
+    assert write(store, chain(range(10, 14))) == 4
+
+
+def overwrite(path, start_share, data):
+    with path.open("r+b") as file:
+        file.seek(int(path.stat().st_size * start_share) // 4096 * 4096)
+        file.write(data)
+
+
+DAMAGE = {
+    "start": lambda path: overwrite(path, 0, b"nonsense" * 1024),
+    "all but the start": lambda path: overwrite(
+        path, 8192.5 / path.stat().st_size, b"\xee" * (path.stat().st_size - 8192)
+    ),
+    "cut short": lambda path: os.truncate(path, path.stat().st_size // 8192 * 4096),
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+@pytest.mark.parametrize("is_large", [False, True])
+def test_a_damaged_index_is_found_at_open(open_store, kind, tmp_path, monkeypatch, damage, is_large):
+    monkeypatch.setattr(environment, "_ALWAYS_CHECKED_RECORDS", 0 if is_large else 100)
+    store, keys = open_store(), chain(range(3))
+    write(store, keys)
+    store.close()
+    DAMAGE[damage](store.folder / "index.lmdb")
+    with pytest.raises(DamagedStoreError):
+        kind(tmp_path, repair=False)
+    store = open_store()
+    assert disk_bytes(tmp_path) < PAGE_BYTES
+    assert (read(store, keys), write(store, keys), read(store, keys)) == (0, 3, 3)
+
+
+def test_a_healthy_store_is_never_taken_for_damaged(open_store):
+    generator = random.Random(0)
+    for _ in range(60):
+        store, keys = open_store(pages=20), chain(generator.choices(range(3), k=3))
+        write(store, keys)
+        store.delete(chain([generator.randrange(3), generator.randrange(3)])[-1])
+        pages = store.usage().pages
+        store.close()
+        store = open_store()
+        assert store.usage().pages == pages > 0
+        store.close()
+
+
+@pytest.mark.parametrize("lose", [DAMAGE["cut short"], os.unlink, lambda path: shutil.rmtree(path.parent)])
+def test_an_index_lost_while_open_is_one_fault_and_then_a_fresh_store(open_store, tmp_path, lose):
+    store, keys = open_store(), chain(range(3))
+    write(store, chain(range(10, 20)))
+    lose(store.folder / "index.lmdb")
+    with pytest.raises(DamagedStoreError):
+        read(store, keys)
+    assert (write(store, keys), read(store, keys)) == (3, 3)
+    assert disk_bytes(tmp_path) < 5 * PAGE_BYTES
+
+
+def test_killed_readers_do_not_fill_the_store(open_store, kind, tmp_path):
+    store = open_store(pages=10)
+    program = "import lmdb, os, sys; t = lmdb.open(sys.argv[1], subdir=False, readonly=True).begin(); os._exit(0)"
+    write_each(store, chain(range(10)))
+    subprocess.run([sys.executable, "-c", program, store.folder / "index.lmdb"], check=True)
+    for first in range(100, 400):
+        assert write(store, chain([first])) == 1
+    assert disk_bytes(tmp_path) <= store.usage().capacity_bytes
+    assert store.usage().pages >= 8
+
+
+def test_a_later_format_is_refused_and_left_alone(open_store, tmp_path):
+    write(store := open_store(), chain(range(3)))
+    (store.folder / "header.json").write_text(json.dumps({"format": 2}))
+    before = disk_bytes(tmp_path)
+    with pytest.raises(ConfigError, match="format 2"):
+        open_store(pages=1)
+    assert disk_bytes(tmp_path) == before
+
+
+def test_only_the_owner_can_read_the_store(kind, tmp_path):
+    write(kind(tmp_path / "new"), chain(range(2)))
+    folders = [tmp_path / "new", *(path for path in (tmp_path / "new").rglob("*") if path.is_dir())]
+    assert {folder.stat().st_mode & 0o777 for folder in folders} == {0o700}
+
+
+@pytest.mark.parametrize(("local_mount", "is_named"), [("/", True), ("{}", False)])
+def test_a_network_file_system_is_named(open_store, tmp_path, monkeypatch, caplog, local_mount, is_named):
+    mounts = [(str(tmp_path.parent), "nfs4"), (local_mount.format(tmp_path), "ext4")]
+    monkeypatch.setattr(
+        psutil, "disk_partitions", lambda all: [SimpleNamespace(mountpoint=m, fstype=t) for m, t in mounts]
+    )
+    open_store()
+    assert ("network file system (nfs4)" in caplog.text) == is_named
+
+
+def test_the_file_store_keeps_a_file_for_each_branch_and_trims_what_a_killed_writer_left(tmp_path):
+    store, keys, pages = FileStore(tmp_path), chain(range(9)), tmp_path / "file-store/pages"
+    write_each(store, keys)
+    write(store, chain([0, 1, 20]))
+    store.close()
+    assert sorted(os.listdir(pages)) == ["1.kv", "2.kv"]
+    os.truncate(pages / "1.kv", 15 * PAGE_BYTES)
+    (pages / "3.kv").write_bytes(b"unindexed")
+    assert read(FileStore(tmp_path), keys) == 9
+    assert disk_bytes(pages) == 10 * PAGE_BYTES
+
+
+def test_the_file_store_reports_lost_bytes(tmp_path):
+    store, keys = FileStore(tmp_path), chain(range(3))
+    write(store, keys)
+    os.truncate(tmp_path / "file-store/pages/1.kv", PAGE_BYTES + 4096)
+    assert list(map(bool, store.read(keys, aligned_rows(3, PAGE_BYTES)))) == [True, False, False]
+    shutil.rmtree(tmp_path / "file-store/pages")
+    assert (store.count_damaged_pages(), write(store, chain([5]))) == (3, 1)
