@@ -60,6 +60,7 @@ class StepLoop:
         self._lock = threading.Lock()  # nothing new is accepted once `failure` is set
         self._arriving: set[Sequence] = set()
         self._tasks: dict[Future[Any], Task[Any]] = {}
+        self._started_tasks: list[Future[Any]] = []
         self._final_stats: dict[str, Any] | None = None
         self._step_started_s: float | None = None
         self._ended = threading.Event()  # the thread has returned, or is stuck
@@ -86,7 +87,8 @@ class StepLoop:
         with self._lock:
             self._raise_if_stopped()
             self._tasks[future] = make_task(self._scheduler)
-        self._mailbox.wake()
+        # Through the mailbox, so that a purge sees every request that was submitted before it.
+        self._mailbox.post(lambda: self._started_tasks.append(future))
         return future
 
     def stats(self) -> dict[str, Any]:
@@ -117,13 +119,14 @@ class StepLoop:
         """Returns how long the loop may then sleep."""
         self._step_started_s = time.monotonic()
         stepped = self._stepper.advance()
-        self._step_started_s = None
-        for future, task in list(self._tasks.items()):
-            if not _resume(task, future):
+        self._step_started_s, waiting = None, len(self._scheduler.waiting)
+        for future in list(self._started_tasks):
+            if not _resume(self._tasks[future], future):
+                self._started_tasks.remove(future)
                 del self._tasks[future]
-        if stepped:
+        if stepped or len(self._scheduler.waiting) > waiting:  # a task may have added a sequence
             return 0
-        is_waiting = self._scheduler.cache.busy or self._scheduler.waiting or self._tasks
+        is_waiting = self._scheduler.cache.busy or waiting or self._tasks
         return _TRANSFER_POLL_S if is_waiting else _IDLE_POLL_S
 
     def _add(self, sequence: Sequence) -> None:

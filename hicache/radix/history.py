@@ -24,6 +24,3 @@ class History:
 
     def take(self, key: bytes) -> Fate | None:
         return self._fates.pop(key, None)
-
-    def clear(self) -> None:
-        self._fates.clear()

@@ -122,7 +122,6 @@ class CacheControl:
                 removed.device += len(node.tokens) * (node in placement.device)
                 removed.host += len(node.tokens) * bool(placement.host and node in placement.host)
             placement.forget(top)
-        placement.history.clear()
         if self._storage:
             removed.storage = self._page_size * (yield from self._ask_store(lambda store: self._delete(store, scope)))
         return removed

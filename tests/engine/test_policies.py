@@ -90,5 +90,5 @@ def test_auto_waits_only_while_waiting_pays():
     assert policy.patience_s(1000, arrived_pages=500) == pytest.approx(0.55 * miss_s)
     for seconds, waits in [(1.0, False), (0.01, True)]:
         for _ in range(3):
-            policy.note_read(pages=10, seconds=seconds)
+            policy.note_read(seconds)
         assert (policy.patience_s(1000, 0) > 0) == waits

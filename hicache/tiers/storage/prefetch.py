@@ -12,7 +12,7 @@ READER_THREADS = 4
 _BEST_EFFORT_S = 0.05
 _TIMEOUT_S, _TIMEOUT_PER_TOKEN_S = 1.0, 0.25 / 1024
 _SURPRISE_S = 0.25  # how long a store that has been quick gets, however short the prompt
-_NEGLIGIBLE_S = 0.02  # a load this short is never worth racing
+_NEGLIGIBLE_S = 0.05  # a load this short is never worth racing
 _SLACK = 0.05  # of the time that a miss would take
 
 
@@ -21,7 +21,7 @@ class PrefetchPolicy:
         self.name = name
         self._page_size = page_size
         self._run_pages = run_pages
-        # Recent seconds for a page. Medians shrug off one slow step or read.
+        # Recent seconds for a page and for a run. Medians shrug off one slow step or read.
         self._prefill_times_s: deque[float] = deque([0.0], maxlen=5)
         self._read_times_s: deque[float] = deque([0.0], maxlen=5)
 
@@ -35,9 +35,9 @@ class PrefetchPolicy:
             self._prefill_times_s.clear()
         self._prefill_times_s.append(seconds / tokens * self._page_size)
 
-    def note_read(self, pages: int, seconds: float) -> None:
-        """One thread's read. Any thread may call this."""
-        self._read_times_s.append(seconds / pages)
+    def note_read(self, seconds: float) -> None:
+        """One thread's read of a run. A short run counts as a whole one, since its time is mostly overhead."""
+        self._read_times_s.append(seconds)
 
     def patience_s(self, wanted_pages: int, arrived_pages: int) -> float:
         """How long after its start a read is still worth waiting for."""
@@ -48,8 +48,8 @@ class PrefetchPolicy:
         if self.name == "timeout":
             return _TIMEOUT_S + _TIMEOUT_PER_TOKEN_S * wanted_pages * self._page_size
         compute_s = statistics.median(self._prefill_times_s)
-        pages_for_a_thread = max(wanted_pages / READER_THREADS, min(wanted_pages, self._run_pages))
-        load_s = statistics.median(self._read_times_s.copy()) * pages_for_a_thread
+        rounds = math.ceil(wanted_pages / (self._run_pages * READER_THREADS))
+        load_s = statistics.median(self._read_times_s.copy()) * rounds
         if load_s > max(compute_s * wanted_pages / 2, _NEGLIGIBLE_S):
             return 0.0
         # The wait is paid for by the computing that it has already saved.

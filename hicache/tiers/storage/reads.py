@@ -98,7 +98,7 @@ class Reader:
         for _ in range(
             READER_THREADS if read.progress_s and not (read.arrived or self._fenced) else 0
         ):  # the threads have yet to report how slow it is
-            self.policy.note_read(min(len(read.keys), self._link.run_pages), waited_s)
+            self.policy.note_read(waited_s)
         if self.policy.races:
             read.from_far_end = True
         else:
@@ -148,7 +148,7 @@ class Reader:
         if intact < len(keys):
             read.found_end = min(read.found_end, start + intact)
         if intact:
-            self.policy.note_read(intact, link.clock_s() - began_s)
+            self.policy.note_read(link.clock_s() - began_s)
         if intact and read.pages:
             self._wait_for_device(read)
             read.gate.attempt(partial(self._deliver, read, start, buffer[:intact]))
