@@ -130,6 +130,14 @@ def test_eviction_takes_the_end_of_the_least_recently_used_chain(open_store):
     assert [read(store, keys) for keys in (old, idle, new)] == [8, 4, 8]
 
 
+def test_a_page_that_is_deleted_while_it_is_read_is_a_miss_and_not_damage(open_store, monkeypatch):
+    store, keys = open_store(), chain(range(5))
+    write(store, keys)
+    load = store._load
+    monkeypatch.setattr(store, "_load", lambda *arguments: store.delete(keys[2]) and load(*arguments))
+    assert read(store, keys) == 2
+
+
 def test_a_chain_longer_than_the_store_keeps_its_start(open_store):
     store, keys = open_store(pages=4), chain(range(9))
     assert write_each(store, keys) == read(store, keys) == 4

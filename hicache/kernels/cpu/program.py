@@ -97,7 +97,7 @@ def _numba_type(argument: torch.Tensor | int) -> Any:
 def _compile(function: Kernel, parameters: tuple[Any, ...]) -> Any:
     previous, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(_cache_dir())
     try:
-        with progress.if_slow(f"Compiling the {function.__name__.strip('_')} kernel (first start only)"):
+        with progress.if_slow(f"Preparing the {function.__name__.strip('_')} kernel, which is compiled only once"):
             return numba.cfunc(types.void(*parameters), cache=True, error_model="numpy")(function)
     finally:
         numba.config.CACHE_DIR = previous

@@ -60,7 +60,8 @@ class LocalStore(ABC):
         with self._transaction() as index:
             records = index.leading(keys)
         whole = self._load(keys[: len(records)], records, out)
-        return [record.checksums if is_whole else None for record, is_whole in zip(records, whole, strict=True)]
+        found = [record.checksums if is_whole else None for record, is_whole in zip(records, whole, strict=True)]
+        return found[: self.count_present(keys[: len(found)])]  # a page that was evicted meanwhile is not damaged
 
     def write(self, run: Run, data: np.ndarray, checksums: Sequence[Checksums]) -> int:
         with self._transaction(write=True) as index:
