@@ -29,7 +29,7 @@ def logprobs(model: ModelInfo, tokens: list[int], kv_dtype: torch.dtype) -> torc
     table = list(range(ceil_div(len(tokens), layout.page_size)))
     decoder = Decoder(spec, SafetensorsSource(model.weights_folder), backend)
     step = backend.prepare(decoder, layout, RamPages(layout, len(table)).tensor, StepLimits(_ROWS, _ROWS, len(tokens)))
-    spans = [Span([token], position, table, wants_logits=True) for position, token in enumerate(tokens)]
+    spans = [Span([token], position, table, logit_rows=1) for position, token in enumerate(tokens)]
     return torch.cat(
         [step(spans[start : start + _ROWS]).logits.log_softmax(1) for start in range(0, len(spans), _ROWS)]
     )

@@ -168,7 +168,7 @@ class World:
             storage = StorageTier(link, readers, writer, policy)
         write_policy = generator.choice(get_args(WritePolicy))
         self.placement = Placement(device, host, storage, write_policy, lambda: None, lambda: self.now_s)
-        self.cache = TieredCache(self.placement, reuse=generator.random() < 0.95)
+        self.cache = TieredCache(self.placement)
         self.limits = StepLimits(generator.choice([3, 16, 64]), 6, min(60, device.pool.capacity * PAGE_SIZE))
         self.scheduler = Scheduler(self.cache, self.limits)
         self.kv = device.memory.rows.view(np.int64)[:, :PAGE_SIZE]
@@ -261,7 +261,7 @@ class World:
         finite = seat not in self._poisoned
         for position in range(span.start, span.end):
             self.kv[span.pages[position // PAGE_SIZE], position % PAGE_SIZE] = states[position] if finite else 0
-        return Outcome(finite, [Sample(next_token(states[-1]))] if span.wants_logits else [])
+        return Outcome(finite, [Sample(next_token(states[-1]))] if span.logit_rows else [])
 
     def _check_books(self):
         device, host, leases = (

@@ -59,6 +59,7 @@ class Core:
         if max(tokens) >= self._model.spec.vocab_size:
             raise RequestError(f"the tokenizer gave the id {max(tokens)}, which the model does not have", "prompt")
         caching = Caching.STORAGE if options.get("cache_storage", True) else Caching.MEMORY
+        caching = Caching.OFF if self.config.cache.no_prefix_cache else caching
         return Request(tokens, params or SamplingParams(), self.namespace(options), caching, not _messages(prompt))
 
     def prepare_all(

@@ -25,8 +25,8 @@ class Plan:
         """Pair each span with its sample, where None means that the logits were not numbers."""
         in_order, outcomes = iter(samples), []
         for span, finite in zip(self.spans, finite_kv, strict=True):
-            sample = next(in_order) if span.wants_logits else None
-            outcomes.append(Outcome(finite and bool(sample) == span.wants_logits, [sample] if sample else []))
+            sample = next(in_order) if span.logit_rows else None
+            outcomes.append(Outcome(finite and bool(sample) == span.logit_rows, [sample] if sample else []))
         return outcomes
 
 

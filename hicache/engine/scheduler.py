@@ -118,7 +118,7 @@ class Scheduler:
                 sequence.listener.on_error(EngineError("the model produced values that are not finite"))
                 continue
             seat.computed = span.end
-            seat.pending_draws -= span.wants_logits
+            seat.pending_draws -= span.logit_rows
             self.counters.computed_tokens += len(span.tokens)
             self.counters.generated_tokens += len(outcome.samples)
             self.cache.publish(seat.lease, sequence.tokens, seat.computed)

@@ -105,6 +105,8 @@ class Steering:
 def _warm(request: Request, pin_seconds: float | None, scheduler: Scheduler) -> Task[Warmed]:
     control, tokens, completion = CacheControl(scheduler.cache), request.tokens, _Completion()
     in_storage = request.caching is Caching.STORAGE
+    if pin_seconds and not request.caching:
+        raise RequestError("a pin needs the prefix cache", "pin_seconds")
     if pin_seconds:
         control.check_pin(len(tokens), in_storage)
     caching = Caching.WARM if in_storage else request.caching

@@ -25,7 +25,7 @@ class Span:
     tokens: list[int]  # ~i stands for the i-th token drawn by the step before, where steps overlap
     start: int  # the position of tokens[0]
     pages: list[int]  # the sequence's page table, at least as far as the span reaches
-    wants_logits: bool
+    logit_rows: int  # how many of its last tokens need logits
 
     @property
     def end(self) -> int:
@@ -37,6 +37,11 @@ class StepLimits:
     tokens: int
     sequences: int
     context_tokens: int
+
+    @property
+    def logit_rows(self) -> int:
+        """Fewer than tokens, since each is as wide as the vocabulary."""
+        return max(self.sequences, min(self.tokens, 128))
 
 
 @dataclass(frozen=True)
@@ -86,8 +91,9 @@ class Attention:
 class StepOutput:
     """Valid until the next step."""
 
-    logits: torch.Tensor  # [spans that want logits, vocabulary], float32
+    logits: torch.Tensor  # [logit rows of each span in turn, vocabulary], float32
     finite: torch.Tensor  # [spans]: whether all the KV that the span wrote is finite
+    states: Callable[[int], torch.Tensor]  # for a span's index: [its tokens, width], as given to `report`
 
 
 class Ops(Protocol[Rows, Matrix_contra]):
@@ -109,7 +115,10 @@ class Ops(Protocol[Rows, Matrix_contra]):
         """Rotate, write K and V to their pages, and attend causally to what the pages hold."""
 
     def last_rows(self, x: Rows) -> Rows:
-        """The last row of each span that wants logits."""
+        """The rows that need logits."""
+
+    def report(self, states: Rows) -> None:
+        """Make these the step's `states`."""
 
 
 class Forward(Protocol[Matrix_co]):

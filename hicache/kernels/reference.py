@@ -25,7 +25,7 @@ class ReferenceBackend:
         def step(spans: Sequence[Span]) -> StepOutput:
             passes = [_SpanOps(span, layout, pages) for span in spans]
             logits = torch.cat([forward(ops) for ops in passes])
-            return StepOutput(logits, torch.tensor([ops.finite for ops in passes]))
+            return StepOutput(logits, torch.tensor([ops.finite for ops in passes]), lambda i: passes[i].states)
 
         return step
 
@@ -41,6 +41,7 @@ class _SpanOps:
         self._layout = layout
         self._blocks = layout.blocks(pages)
         self.finite = True
+        self.states = torch.empty(0)
 
     def embed(self, table: Linear) -> torch.Tensor:
         return table.weight[self._span.tokens]
@@ -74,7 +75,10 @@ class _SpanOps:
         return attended.transpose(0, 1).flatten(1)
 
     def last_rows(self, x: torch.Tensor) -> torch.Tensor:
-        return x[-1:] if self._span.wants_logits else x[:0]
+        return x[len(x) - self._span.logit_rows :]
+
+    def report(self, states: torch.Tensor) -> None:
+        self.states = states
 
     def _rotate(self, x: torch.Tensor, norm: Norm | None, rotations: torch.Tensor) -> torch.Tensor:
         low, high = (self.rms_norm(x, norm) if norm else x).chunk(2, dim=-1)

@@ -91,4 +91,6 @@ class Decoder(Generic[Matrix]):
         hidden = ops.embed(self._embedding)
         for norm, block in self._blocks:
             hidden = block(ops, hidden, ops.rms_norm(hidden, norm))
-        return ops.linear(ops.rms_norm(ops.last_rows(hidden), self._norm), self._head)
+        states = ops.rms_norm(hidden, self._norm)
+        ops.report(states)
+        return ops.linear(ops.last_rows(states), self._head)

@@ -68,10 +68,9 @@ class Lease:
 
 
 class TieredCache:
-    def __init__(self, placement: Placement, reuse: bool = True) -> None:
+    def __init__(self, placement: Placement) -> None:
         self.placement = placement
         self.page_size = placement.tree.page_size
-        self.reuse = reuse
         self.pages_in_use = 0  # device pages that leases hold
         self._tree = placement.tree
         self._device = placement.device
@@ -88,7 +87,6 @@ class TieredCache:
         return bool(self._restores) or self.placement.busy
 
     def match(self, namespace: Namespace, tokens: Sequence[int], caching: Caching = Caching.STORAGE) -> Match:
-        caching = caching if self.reuse else Caching.OFF
         reusable = tokens[:-1] if caching else []
         nodes = self._tree.match(namespace, reusable)
         on_device = list(takewhile(self._device.__contains__, nodes))

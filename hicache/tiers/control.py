@@ -97,8 +97,8 @@ class CacheControl:
     def check_pin(self, token_count: int, in_storage: bool) -> None:
         """Refuse what can never be pinned, before it is computed."""
         tier = self._storage if self._storage and in_storage else self._placement.lowest_memory
-        if not self._cache.reuse or token_count < self._page_size:
-            raise RequestError(f"a pin needs the prefix cache and at least {self._page_size} tokens", "pin_seconds")
+        if token_count < self._page_size:
+            raise RequestError(f"a pin needs at least {self._page_size} tokens", "pin_seconds")
         if 2 * (token_count // self._page_size * self._page_size) > tier.stats()["capacity_tokens"]:
             raise _pin_does_not_fit()
 

@@ -29,7 +29,7 @@ def scheduler_with(*prompts):
 
 def run_step(scheduler):
     step = scheduler.plan()
-    scheduler.commit(step, [Outcome(True, [Sample(0)] * span.wants_logits) for span in step.plan.spans])
+    scheduler.commit(step, [Outcome(True, [Sample(0)] * span.logit_rows) for span in step.plan.spans])
     return {seat.sequence: len(span.tokens) for seat, span in zip(step.seats, step.plan.spans, strict=True)}
 
 

@@ -103,5 +103,5 @@ def _largest_plan(layout: PageLayout, limits: StepLimits) -> Plan:
     """As many tokens and sequences as a step may have, all on page 0."""
     sequences = min(limits.sequences, limits.tokens)
     length = min(limits.tokens // sequences, limits.context_tokens)
-    span = Span([0] * length, 0, [0] * ceil_div(length, layout.page_size), wants_logits=True)
+    span = Span([0] * length, 0, [0] * ceil_div(length, layout.page_size), logit_rows=1)
     return Plan([span] * sequences, [_COSTLIEST_DRAW] * sequences)

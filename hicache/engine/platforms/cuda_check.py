@@ -63,7 +63,7 @@ def _worst_error(
     first_pages, second_pages = list(range(count)), list(range(count, 2 * count))
 
     def error_of(start: int, end: int, table: list[int]) -> torch.Tensor:
-        span, layer_loads = Span(tokens[start:end], start, table, wants_logits=True), pages.take_layer_loads()
+        span, layer_loads = Span(tokens[start:end], start, table, logit_rows=1), pages.take_layer_loads()
         logits: list[torch.Tensor] = []
         device.compute.submit(lambda: logits.append(device.download(step([span], layer_loads).logits))).synchronize()
         expected = reference([replace(span, pages=first_pages)]).logits

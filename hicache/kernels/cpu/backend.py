@@ -43,17 +43,18 @@ class CpuBackend:
 
     def prepare(self, forward: Forward[Panels], layout: PageLayout, pages: torch.Tensor, limits: StepLimits) -> Step:
         program, batch = Program(self._helpers, self._threads), Batch(layout, limits)
-        result = forward(_Recorder(program, batch, layout, pages, limits))
-        logits = result.memory[:, : result.width]
+        recorder = _Recorder(program, batch, layout, pages, limits)
+        result = forward(recorder)
+        logits, states = (rows.memory[:, : rows.width] for rows in (result, recorder.states or result))
 
         def step(spans: Sequence[Span]) -> StepOutput:
             rows = batch.fill(spans)
             extents = batch.extents.tolist()
             program.run(extents)
             finite = [not batch.overflowed[span_rows].any() for span_rows in rows]
-            return StepOutput(logits[: extents[result.axis]], torch.tensor(finite))
+            return StepOutput(logits[: extents[result.axis]], torch.tensor(finite), lambda index: states[rows[index]])
 
-        step([Span([0], 0, [0], wants_logits=True)])  # starts the threads and touches the buffers
+        step([Span([0], 0, [0], logit_rows=1)])  # starts the threads and touches the buffers
         return step
 
     def close(self) -> None:
@@ -77,11 +78,12 @@ class _Recorder:
     def __init__(
         self, program: Program, batch: Batch, layout: PageLayout, pages: torch.Tensor, limits: StepLimits
     ) -> None:
+        self.states: _Rows | None = None
         self._record = program.record
         self._batch = batch
         self._layout = layout
         self._kv = pages.view(layout.dtype).view(-1)
-        self._heights = {TOKEN_AXIS: limits.tokens, OUTPUT_AXIS: limits.sequences, ITEM_AXIS: batch.max_slots}
+        self._heights = {TOKEN_AXIS: limits.tokens, OUTPUT_AXIS: limits.logit_rows, ITEM_AXIS: batch.max_slots}
         self._rotations = functools.cache(lambda rope: rope.rotations(limits.context_tokens))
         self._idle: dict[tuple[int, int], list[torch.Tensor]] = defaultdict(list)
 
@@ -136,6 +138,9 @@ class _Recorder:
         out = self._allocate(OUTPUT_AXIS, x.width)
         self._record(rowwise.gather_rows, Grid(out.axis), x.memory, x.stride, self._batch.output_rows, out.memory)
         return out
+
+    def report(self, states: _Rows) -> None:
+        self.states = states
 
     def _multiply(self, x: _Rows, matrix: Panels, out: _Rows, mode: int) -> _Rows:
         panels = len(matrix.weights)

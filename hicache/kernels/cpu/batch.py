@@ -26,7 +26,7 @@ class Batch:
         self.extents = np.zeros(3, np.int64)
         self.tokens, self.positions, self.row_blocks, self.overflowed = np.zeros((4, limits.tokens), np.int64)
         self.row_slots = np.zeros(limits.tokens + 1, np.int64)
-        self.output_rows = np.zeros(limits.sequences, np.int64)
+        self.output_rows = np.zeros(limits.logit_rows, np.int64)
         self.items = np.zeros((self.max_slots, ITEM_WORDS), np.int64)
         # Where each block starts in the pool. Prefetching reads one segment past the end.
         self.tables = np.zeros(limits.sequences * table_blocks + SEGMENT_BLOCKS, np.int64)
@@ -43,7 +43,9 @@ class Batch:
         self.items[: len(items)] = items
 
         rows = [span_rows for _, span_rows in sorted(zip(order, rows, strict=True))]
-        outputs = [span_rows.stop - 1 for span, span_rows in zip(spans, rows, strict=True) if span.wants_logits]
+        outputs = [
+            row for span, own in zip(spans, rows, strict=True) for row in range(own.stop - span.logit_rows, own.stop)
+        ]
         self.output_rows[: len(outputs)] = outputs
         self.extents[:] = sum(len(span.tokens) for span in spans), len(outputs), len(items)
         self.overflowed[:] = 0

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 
 import torch
 from torch.nn import functional
@@ -68,14 +69,16 @@ class CudaStep:
         state = self._state
         shape = state.batch.fill(spans, state.prefill_rows)
         graph_rows = min((rows for rows in self._graphs if rows >= shape.rows), default=None)
-        if graph_rows and shape.rows == shape.outputs:
+        if graph_rows and shape.rows == shape.outputs == len(spans):
             for event in layer_loads[-1:]:
                 event.wait()
             self._graphs[graph_rows]()
         else:
             self._run(shape, layer_loads)
         assert self._logits is not None
-        return StepOutput(self._logits[: shape.outputs], state.overflowed[: len(spans)] == 0)
+        starts = [0, *accumulate(len(span.tokens) for span in spans)]
+        finite = state.overflowed[: len(spans)] == 0
+        return StepOutput(self._logits[: shape.outputs], finite, lambda i: state.states[starts[i] : starts[i + 1]])
 
     def _run_padding(self, rows: int) -> None:
         self._state.batch.fill([], 1)
@@ -85,7 +88,7 @@ class CudaStep:
         self._state.overflowed.zero_()
         logits = self._forward(_Ops(self._state, shape, layer_loads))
         if self._logits is None:
-            self._logits = logits.new_empty(self._limits.sequences, logits.shape[1], dtype=torch.float32)
+            self._logits = logits.new_empty(self._limits.logit_rows, logits.shape[1], dtype=torch.float32)
         self._logits[: len(logits)] = logits
 
 
@@ -99,6 +102,7 @@ class _State:
         self.batch = Batch(device, layout.page_size, limits)
         self.drawn = torch.zeros(limits.sequences, dtype=torch.int32, device=pool.device)
         self.overflowed = torch.zeros_like(self.drawn)
+        self.states = torch.empty(max(limits.tokens, limits.sequences), 0)  # the first pass gives it its width
         self.prefill_rows = 1 << 30  # the most rows of an item that every layer's tile can take
         self._context_tokens = limits.context_tokens
         self._rotations: dict[Rope, torch.Tensor] = {}
@@ -164,3 +168,8 @@ class _Ops:
 
     def last_rows(self, x: torch.Tensor) -> torch.Tensor:
         return x.index_select(0, self.state.batch.output_rows[: self.shape.outputs])
+
+    def report(self, states: torch.Tensor) -> None:
+        if not self.state.states.numel():
+            self.state.states = states.new_empty(len(self.state.states), states.shape[1])
+        self.state.states[: len(states)] = states

@@ -32,8 +32,8 @@ class Batch:
             4 * rows,
             4 * limits.sequences,
             4 * rows,
-            round_up(limits.sequences, 4),
-        ]  # each keeps 16-byte alignment
+            round_up(limits.logit_rows, 4),
+        ]  # each a multiple of 16 bytes
         self._starts = list(accumulate(sizes))
         self._words = torch.zeros(self._starts[-1] + table_words, dtype=torch.int32, device=device.torch_device)
         all_rows, decode_items, prefill_items, self.output_rows, self.tables = self._words.tensor_split(self._starts)
@@ -52,7 +52,7 @@ class Batch:
 
         decode_items: list[tuple[int, ...]] = []
         prefill_items: list[tuple[int, ...]] = []
-        outputs = []
+        outputs: list[int] = []
         row = table_start = 0
         for index, (span, table) in enumerate(zip(spans, tables, strict=True)):
             height, positions = len(span.tokens), np.arange(span.start, span.end)
@@ -64,8 +64,7 @@ class Batch:
             ]
             (decode_items if height == 1 else prefill_items).extend(items)
             row, table_start = row + height, table_start + len(table)
-            if span.wants_logits:
-                outputs.append(row - 1)
+            outputs += range(row - span.logit_rows, row)
         prefill_items.sort(key=lambda item: -item[2])  # the longest first, so that the short ones fill the gaps
 
         decode_words[: 4 * len(decode_items)] = np.ravel(decode_items)

@@ -1,0 +1,51 @@
+"""Start-up of the cache: opens the store and joins the tiers."""
+
+import logging
+from collections.abc import Callable
+from concurrent.futures import wait
+from contextlib import ExitStack
+
+from hicache import system
+from hicache.config import CacheConfig
+from hicache.engine import sizing
+from hicache.radix.eviction import POLICIES
+from hicache.tiers.cache import TieredCache
+from hicache.tiers.memory import DeviceMemory, RamPages
+from hicache.tiers.placement import Placement
+from hicache.tiers.storage import StorageTier
+from hicache.tiers.storage.writes import WRITE_STALL_S
+from hicache.tiers.stores import LOCAL_STORES
+from hicache.tiers.stores.protocol import Store, StoreLimits
+from hicache.tiers.tier import MemoryTier
+from hicache.workers import Workers
+
+logger = logging.getLogger(__name__)
+
+
+def open_store(config: CacheConfig, writer: Workers, cleanup: ExitStack) -> Store | None:
+    if config.storage == "none" or config.no_prefix_cache or config.storage_size == 0:
+        return None
+    directory = system.storage_directory(config.storage_dir)
+    limits = StoreLimits(config.storage_size, config.storage_ttl, config.storage_write_budget)
+    store = LOCAL_STORES[config.storage](directory, limits)
+    cleanup.callback(lambda: wait([writer.submit(store.close)], WRITE_STALL_S))
+    logger.info("KV pages, which can reveal their prompts, are stored in %s", directory)
+    return store
+
+
+def join_tiers(
+    config: CacheConfig,
+    device: DeviceMemory,
+    host: RamPages | None,
+    storage: StorageTier | None,
+    wake: Callable[[], None],
+) -> TieredCache:
+    rank = POLICIES["lru" if config.eviction_policy == "auto" else config.eviction_policy]
+    host_tier = MemoryTier(host, rank) if host else None
+    placement = Placement(MemoryTier(device, rank), host_tier, storage, config.write_policy, wake)
+    cache = TieredCache(placement)
+    for name, tier in cache.stats().items():
+        if tier:
+            size, tokens = sizing.readable(tier["capacity_bytes"]), f"{tier['capacity_tokens']:,}"
+            logger.info("%s tier: %s, %s tokens", name.title(), size, tokens)
+    return cache
