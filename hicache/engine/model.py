@@ -18,6 +18,7 @@ from hicache.models.shapes import SHAPES
 from hicache.models.spec import ModelSpec
 
 _NEUTRAL_SAMPLING = {"temperature": 1.0, "top_k": 0, "top_p": 1.0}
+_SAMPLING_SETTINGS = (*_NEUTRAL_SAMPLING, "min_p", "typical_p", "repetition_penalty")
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,7 @@ class ModelInfo:
     context_tokens: int
     tokenizer: Tokenizer
     eos_tokens: frozenset[int]
-    sampling_defaults: dict[str, Any]  # temperature, top_k and top_p
+    sampling_defaults: dict[str, Any]  # temperature, top_k, top_p, and what else generation_config.json sets
 
     @staticmethod
     def load(config: ModelConfig) -> "ModelInfo":
@@ -45,7 +46,7 @@ class ModelInfo:
         tokenizer = _load_tokenizer(config, folder, spec.vocab_size)
         eos = generation.get("eos_token_id", settings.get("eos_token_id"))
         eos_tokens = {*(eos if isinstance(eos, list) else [eos]), tokenizer.eos_token}
-        defaults = {name: generation[name] for name in _NEUTRAL_SAMPLING if generation.get(name) is not None}
+        defaults = {name: generation[name] for name in _SAMPLING_SETTINGS if generation.get(name) is not None}
         if generation.get("do_sample") is False:
             defaults["temperature"] = 0.0
         return ModelInfo(
