@@ -8,15 +8,12 @@ from contextlib import ExitStack
 from hicache import system
 from hicache.config import CacheConfig
 from hicache.engine import sizing
-from hicache.radix.eviction import POLICIES
 from hicache.tiers.cache import TieredCache
 from hicache.tiers.memory import DeviceMemory, RamPages
-from hicache.tiers.placement import Placement
 from hicache.tiers.storage import StorageTier
 from hicache.tiers.storage.writes import WRITE_STALL_S
 from hicache.tiers.stores import LOCAL_STORES
 from hicache.tiers.stores.protocol import Store, StoreLimits
-from hicache.tiers.tier import MemoryTier
 from hicache.workers import Workers
 
 logger = logging.getLogger(__name__)
@@ -40,10 +37,7 @@ def join_tiers(
     storage: StorageTier | None,
     wake: Callable[[], None],
 ) -> TieredCache:
-    rank = POLICIES["lru" if config.eviction_policy == "auto" else config.eviction_policy]
-    host_tier = MemoryTier(host, rank) if host else None
-    placement = Placement(MemoryTier(device, rank), host_tier, storage, config.write_policy, wake)
-    cache = TieredCache(placement)
+    cache = TieredCache.of(device, host, storage, config.eviction_policy, config.write_policy, wake)
     for name, tier in cache.stats().items():
         if tier:
             size, tokens = sizing.readable(tier["capacity_bytes"]), f"{tier['capacity_tokens']:,}"

@@ -17,11 +17,13 @@ class Node:
         "children",
         "depth",
         "key",
+        "kind",
         "last_use",
         "namespace",
         "parent",
         "storable",
         "stored",
+        "tick",
         "tokens",
         "users",
         "uses",
@@ -38,6 +40,7 @@ class Node:
         self.users = 0  # running sequences that read the page
         self.uses = 0
         self.last_use = 0
+        self.kind = self.tick = 0  # a learned policy's class for it, and that policy's clock at its last use
         self.storable = False  # some request that allows storage has used it
         self.stored = False  # believed to be in storage, or on its way there
 
@@ -116,10 +119,10 @@ class RadixTree:
         """Every page, parents first."""
         return [node for root in self.roots.values() for node in root.subtree()[1:]]
 
-    def touch(self, nodes: Sequence[Node], uses: int = 1) -> None:
+    def touch(self, nodes: Sequence[Node], uses: int = 1, tick: int = 0) -> None:
         self._clock += 1
         for node in nodes:
-            node.last_use = self._clock
+            node.last_use, node.tick = self._clock, tick
             node.uses += uses
 
 

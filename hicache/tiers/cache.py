@@ -3,17 +3,21 @@
 One thread calls every method, and none of them waits for a transfer.
 """
 
-from collections.abc import Collection, Sequence
+import math
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from itertools import takewhile
 from typing import Any
 
-from hicache.layout import ceil_div
+from hicache.radix.eviction import make_policy
 from hicache.radix.keys import Namespace, page_keys
 from hicache.radix.tree import Node, RadixTree
-from hicache.tiers.placement import Placement
+from hicache.tiers.memory import DeviceMemory, RamPages
+from hicache.tiers.placement import Placement, WritePolicy
 from hicache.tiers.restore import Hits, Restore
+from hicache.tiers.storage import StorageTier
+from hicache.tiers.tier import MemoryTier
 
 
 class Caching(IntEnum):
@@ -65,6 +69,7 @@ class Lease:
     path: list[Node]
     pages: list[int]
     restore: Restore
+    added_pages: bool = False  # to the device's share of the tree
 
 
 class TieredCache:
@@ -75,6 +80,23 @@ class TieredCache:
         self._tree = placement.tree
         self._device = placement.device
         self._restores: list[Restore] = []
+
+    @staticmethod
+    def of(
+        device: DeviceMemory,
+        host: RamPages | None,
+        storage: StorageTier | None,
+        eviction_policy: str,
+        write_policy: WritePolicy,
+        wake: Callable[[], None],
+    ) -> "TieredCache":
+        """Joins the tiers under one eviction policy."""
+        stored_pages = storage.writer.usage.capacity_bytes // device.layout.page_bytes if storage else 0
+        policy = make_policy(eviction_policy, max(device.capacity, host.capacity if host else 0, stored_pages))
+        if storage:
+            storage.link.store.policy = policy
+        host_tier = MemoryTier(host, policy) if host else None
+        return TieredCache(Placement(MemoryTier(device, policy), host_tier, storage, write_policy, wake))
 
     @property
     def spare_pages(self) -> int:
@@ -94,7 +116,7 @@ class TieredCache:
 
     def acquire(self, match: Match, token_count: int, headroom_pages: int = 0) -> Lease | None:
         """Pages for a whole prompt, with its cached part on the way. None means not yet."""
-        own_count = ceil_div(token_count, self.page_size) - len(match.on_device)
+        own_count = math.ceil(token_count / self.page_size) - len(match.on_device)
         newly_held = sum(not node.users for node in match.on_device)
         if own_count + newly_held + headroom_pages > self.spare_pages:
             return None
@@ -102,7 +124,7 @@ class TieredCache:
             return None
         matched = match.on_device + match.on_host
         if partial := match.part_of_page():
-            self._tree.touch([partial[0]], uses=0)  # so that it is the last to be evicted below
+            self._touch([partial[0]], uses=0)  # so that it is the last to be evicted below
         if (own_pages := self._allocate(own_count, headroom_pages, keep=set(matched))) is None:
             return None
 
@@ -134,6 +156,7 @@ class TieredCache:
             lease.pages[place] = self._device.pages[node]
             lease.path.append(node)
         if published := lease.path[first:]:
+            lease.added_pages = True
             self._hold(published, lease.caching)
             self.placement.on_publish(published)
 
@@ -145,16 +168,19 @@ class TieredCache:
         tail = tuple(tokens[len(lease.path) * self.page_size : computed]) if lease.caching else ()
         parent = lease.path[-1] if lease.path else self._tree.roots.get(lease.namespace)
         closest = parent and parent.closest_child(tail)
+        used = list(lease.path)
         if tail and not (closest and closest[1] == len(tail)):
-            self._tree.touch([self._insert(lease, tail)])
+            used.append(self._insert(lease, tail))
+            self._touch(used[-1:])
             del own_pages[0]
+        self.placement.observe(used, lease.added_pages)
         self._device.pool.free(own_pages)
         self.pages_in_use -= len(own_pages)
-        self._tree.touch(lease.path, uses=0)
+        self._touch(lease.path, uses=0)
         for node in lease.path:
             node.users -= 1
             self.pages_in_use -= not node.users
-        self.placement.on_release(lease.path, warmed=lease.caching is Caching.WARM)
+        self.placement.on_release(used, warmed=lease.caching is Caching.WARM)
 
     def poll(self) -> None:
         """Take in the transfers that have ended."""
@@ -170,7 +196,7 @@ class TieredCache:
         host, storage = self.placement.host, self.placement.storage
         return {
             "device": self._device.stats() | {"pages_in_use": self.pages_in_use},
-            "host": host and host.stats(),
+            "host": host and host.stats() | self.placement.host_traffic.stats(host.memory.layout.page_bytes),
             "storage": storage and storage.stats(),
         }
 
@@ -199,8 +225,11 @@ class TieredCache:
             self.placement.forget(superseded)
         return node
 
+    def _touch(self, nodes: list[Node], uses: int = 1) -> None:
+        self._tree.touch(nodes, uses, self.placement.policy.now)
+
     def _hold(self, nodes: list[Node], caching: Caching) -> None:
-        self._tree.touch(nodes, uses=2 if caching is Caching.WARM else 1)  # a warmed page counts as reused
+        self._touch(nodes, uses=2 if caching is Caching.WARM else 1)  # a warmed page counts as reused
         for node in nodes:
             self.pages_in_use += not node.users
             node.users += 1

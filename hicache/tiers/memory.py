@@ -1,15 +1,21 @@
 """The bytes behind a pool, and copies between them."""
 
+from __future__ import annotations
+
 import mmap
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, Future
-from typing import Protocol
+from functools import cached_property
+from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
-import torch
 
-from hicache.layout import PageLayout
 from hicache.system import aligned_rows
+
+if TYPE_CHECKING:  # `hicache plan` runs the tiers without waiting for torch
+    import torch
+
+    from hicache.layout import PageLayout
 
 _PREFAULT_BYTES = 128 << 20
 
@@ -39,9 +45,9 @@ class DeviceMemory(PageMemory, Protocol):
     def copy(self, source: int, target: int) -> None:
         """Within the device, ahead of the next step."""
 
-    def load(self, host: "RamPages", host_pages: list[int], pages: list[int]) -> Future[None]: ...
+    def load(self, host: RamPages, host_pages: list[int], pages: list[int]) -> Future[None]: ...
 
-    def offload(self, pages: list[int], host: "RamPages", host_pages: list[int]) -> Future[None]: ...
+    def offload(self, pages: list[int], host: RamPages, host_pages: list[int]) -> Future[None]: ...
 
 
 class RamPages:
@@ -50,7 +56,12 @@ class RamPages:
         self.capacity = capacity
         # A spare page at the end lets vector loads run past the last value.
         self.rows = aligned_rows(capacity + 1, layout.page_bytes)[:capacity]
-        self.tensor = torch.from_numpy(self.rows)
+
+    @cached_property
+    def tensor(self) -> torch.Tensor:
+        import torch
+
+        return torch.from_numpy(self.rows)
 
     def read(self, pages: Sequence[int], out: np.ndarray) -> None:
         for row, page in zip(out, pages, strict=True):

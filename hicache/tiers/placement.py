@@ -16,6 +16,7 @@ from hicache.radix.tree import Node, RadixTree
 from hicache.tiers.memory import DeviceMemory, PageMemory, RamPages
 from hicache.tiers.storage import StorageTier
 from hicache.tiers.tier import MemoryTier, Pins, Slot
+from hicache.tiers.traffic import Traffic
 
 WritePolicy = Literal["write_through", "write_through_selective", "write_back"]
 
@@ -45,6 +46,8 @@ class Placement:
         self.storage = storage
         self._wake = wake
         self.lowest_memory: MemoryTier[PageMemory] = host or device
+        self.policy = device.order.policy
+        self.host_traffic = Traffic()
         self.history = History()
         self.pins: dict[Node, float] = {}  # the last page of each prompt pinned in memory, and until when
         self._write_policy = write_policy
@@ -56,8 +59,11 @@ class Placement:
     def busy(self) -> bool:
         return bool(self._offloads or (self.storage and self.storage.writer.pending))
 
-    def wake_after(self, copy: Future[None]) -> None:
-        wake = self._wake  # a reference to `self` would form a cycle that keeps the pools alive
+    def watch(self, copy: Future[None], pages: int, note: Callable[[int, float], None]) -> None:
+        """When it ends, count it and wake the step loop."""
+        # A reference to `self` would form a cycle that keeps the pools alive.
+        wake, start_s = self._wake, time.perf_counter()
+        copy.add_done_callback(lambda _: note(pages, time.perf_counter() - start_s))
         copy.add_done_callback(lambda _: wake())
 
     def is_in_transit(self, node: Node) -> bool:
@@ -76,6 +82,13 @@ class Placement:
         self._offload([node for node in nodes if self._write_policy == "write_through" or node.uses > 1], keep=())
         if self._deserves_storage(nodes[-1]):
             self._store(nodes[-1], whole_runs_only=True)
+
+    def observe(self, path: list[Node], added_pages: bool) -> None:
+        """Let the policy learn from a request that has ended, and tell storage how it classes the pages."""
+        for node in self.policy.observe(path, added_pages):
+            whole = node if len(node.tokens) == self.tree.page_size else node.parent
+            if self.storage and whole and whole.stored:
+                self.storage.link.store.touch(whole.key, node.kind)
 
     def on_release(self, path: list[Node], warmed: bool) -> None:
         for tier in filter(None, (self.device, self.host)):
@@ -175,6 +188,7 @@ class Placement:
                 host.discard(victim)
             else:
                 self.drop(victim)
+        self.host_traffic.dropped_writes += len(nodes[host.pool.free_pages :])
         if not (nodes := nodes[: host.pool.free_pages]):
             return
         for node, page in zip(nodes, host.pool.allocate(len(nodes)), strict=True):
@@ -183,7 +197,7 @@ class Placement:
         pins = Pins([*sources.values(), *map(host.slot, nodes)])
         device_pages, host_pages = ([tier.pages[node] for node in nodes] for tier in (self.device, host))
         future = self.device.memory.offload(device_pages, host.memory, host_pages)
-        self.wake_after(future)
+        self.watch(future, len(nodes), self.host_traffic.note_write)
         self._offloads.append(_Offload(sources, pins, future))
         self._arriving |= sources
 

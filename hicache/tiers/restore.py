@@ -1,9 +1,9 @@
 """Filling a request's own pages from what the lower tiers hold."""
 
+import math
 from concurrent.futures import Future
 from dataclasses import dataclass
 
-from hicache.layout import ceil_div
 from hicache.radix.tree import Node
 from hicache.tiers.placement import Placement
 from hicache.tiers.storage.reads import Read
@@ -97,7 +97,7 @@ class Restore:
         self.hits.storage += skipped
         start += skipped
         end = min(start + count, known)
-        places = range((start - first_token) // self._page_size, ceil_div(end - first_token, self._page_size))
+        places = range((start - first_token) // self._page_size, math.ceil((end - first_token) / self._page_size))
         end_place = next((place for place in places[1:] if place in read.arrived), places.stop)
         read.claim(end_place)
         if end_place >= len(read.keys):
@@ -129,4 +129,4 @@ class Restore:
             targets = self._targets[: len(host_pages)]
             self._target_pins = Pins(Slot(device, page) for page in targets)
             self._load = device.memory.load(host.memory, host_pages, targets)
-            self._placement.wake_after(self._load)
+            self._placement.watch(self._load, len(targets), self._placement.host_traffic.note_read)

@@ -3,7 +3,8 @@
 from collections.abc import Container, Iterable
 from typing import Generic, NamedTuple, TypeVar
 
-from hicache.radix.eviction import EvictionOrder, Rank
+from hicache.radix.eviction import EvictionOrder
+from hicache.radix.policies import Policy
 from hicache.radix.tree import Node
 from hicache.tiers.memory import PageMemory
 from hicache.tiers.pool import PagePool
@@ -12,11 +13,11 @@ Memory = TypeVar("Memory", bound=PageMemory, covariant=True)
 
 
 class MemoryTier(Generic[Memory]):
-    def __init__(self, memory: Memory, rank: Rank) -> None:
+    def __init__(self, memory: Memory, policy: Policy) -> None:
         self.memory = memory
         self.pool = PagePool(memory.capacity)
         self.pages: dict[Node, int] = {}
-        self.order = EvictionOrder(rank)
+        self.order = EvictionOrder(policy)
         self.evicted_pages = 0
 
     def __contains__(self, node: object) -> bool:

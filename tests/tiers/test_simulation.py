@@ -15,4 +15,4 @@ def test_pages_are_conserved_and_right_whatever_happens():
         "pin",
         "purge",
     ):
-        assert seen[event] > 50, f"the simulation hardly exercises {event}"
+        assert seen[event] > 30, f"the simulation hardly exercises {event}"

@@ -130,6 +130,22 @@ def test_eviction_takes_the_end_of_the_least_recently_used_chain(open_store):
     assert [read(store, keys) for keys in (old, idle, new)] == [8, 4, 8]
 
 
+def test_eviction_follows_the_policy_for_each_kind_of_page_across_a_restart(open_store):
+    store = open_store(pages=20)
+    shared, older, newer = chain(range(8)), chain(range(10, 16)), chain(range(20, 26))
+    for keys in (shared, older, newer):
+        write_each(store, keys)
+    store.touch(shared[4], reuse_kind=9)
+    store.close()
+    store = open_store()
+    # Kind 9 is worth keeping, and of the rest the newest is worth least, as in a loop over more than fits.
+    store.policy = SimpleNamespace(stored_worth=lambda kind, last_use_us: 0 if kind == 9 else -last_use_us)
+    assert write(store, chain(range(30, 34))) == 4
+    assert [read(store, keys) for keys in (shared, older, newer)] == [8, 6, 2]
+    assert write(store, chain(range(40, 55))) == 15
+    assert [read(store, keys) for keys in (shared, older, newer)] == [5, 0, 0]
+
+
 def test_a_page_that_is_deleted_while_it_is_read_is_a_miss_and_not_damage(open_store, monkeypatch):
     store, keys = open_store(), chain(range(5))
     write(store, keys)

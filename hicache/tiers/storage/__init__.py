@@ -19,7 +19,7 @@ class StorageTier:
         self.writer = Writer(link, writer)
         self.reader = Reader(link, readers, policy, discard=self.writer.discard)
 
-    def stats(self) -> dict[str, int]:
+    def stats(self) -> dict[str, float]:
         usage, layout = self.writer.usage, self.link.device.layout
         return {
             "capacity_bytes": usage.capacity_bytes,
@@ -29,5 +29,5 @@ class StorageTier:
             "evicted_pages": usage.evicted_pages,
             "written_today_bytes": usage.written_today_bytes,
             "pending_writes": sum(len(write.nodes) for write in list(self.writer.pending)),
-            **vars(self.link.counters),
+            **self.link.counters.stats(layout.page_bytes),
         }

@@ -5,13 +5,13 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Executor, Future
-from dataclasses import dataclass
 from typing import TypeVar
 
 import numpy as np
 
 from hicache.tiers.memory import DeviceMemory
 from hicache.tiers.stores.protocol import Store
+from hicache.tiers.traffic import Traffic
 
 logger = logging.getLogger(__name__)
 
@@ -19,14 +19,6 @@ _RUN_BYTES = 4 << 20
 _MAX_RUN_PAGES = 64
 
 Value = TypeVar("Value")
-
-
-@dataclass
-class Counters:
-    read_pages: int = 0
-    written_pages: int = 0
-    dropped_writes: int = 0
-    faults: int = 0
 
 
 class StoreLink:
@@ -41,7 +33,7 @@ class StoreLink:
         self.device = device
         self.clock_s = clock_s
         self.run_pages = min(max(_RUN_BYTES // device.layout.page_bytes, 1), _MAX_RUN_PAGES)
-        self.counters = Counters()
+        self.counters = Traffic()
         self._wake = wake
         self._buffers = threading.local()
         self._fault_lock = threading.Lock()

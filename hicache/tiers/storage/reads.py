@@ -109,7 +109,8 @@ class Reader:
         if not read.gate.closed:
             read.end()
             self._abandoned += [future for future in read.futures if not future.done()]
-            self._link.counters.read_pages += len(read.arrived) if read.pages else 0
+            if read.pages and read.arrived:
+                self._link.counters.note_read(len(read.arrived), (read.progress_s or read.started_s) - read.started_s)
 
     def _is_stalled(self, read: Read) -> bool:
         progress_s = read.progress_s or max(read.started_s, self._progress_s)

@@ -128,7 +128,9 @@ class Writer:
         """Runs on the writer's thread."""
         first = write.nodes[0]
         assert first.parent is not None
-        run = Run([node.key for node in write.nodes], first.parent.key, first.parent.depth, first.namespace.tenant)
+        keys, kinds = [node.key for node in write.nodes], [node.kind for node in write.nodes]
+        run = Run(keys, first.parent.key, first.parent.depth, first.namespace.tenant, kinds)
+        start_s = self._link.clock_s()
         present = store.count_present(run.keys)
         run = run.after(present)
         write.orphaned = bool(run.keys and run.depth and not store.count_present([run.parent]))
@@ -141,7 +143,7 @@ class Writer:
         written = store.write(
             run, data, [checksums(key, page, slices) for key, page in zip(run.keys, data, strict=True)]
         )
-        self._link.counters.written_pages += written
+        self._link.counters.note_write(written, self._link.clock_s() - start_s)
         return present + written
 
 

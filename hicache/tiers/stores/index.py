@@ -7,7 +7,7 @@ import struct
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import takewhile
-from typing import Any
+from typing import Any, NamedTuple
 
 import lmdb
 
@@ -18,9 +18,10 @@ from hicache.tiers.stores.protocol import Checksums
 KV_PAGE = 1  # the only kind of record so far
 TABLES = ("records", "links", "roots", "leaves", "pins", "totals", "files", "pages")
 
-_FIELDS = struct.Struct(f"<B{KEY_BYTES}s{TENANT_BYTES}sIQQIQQQ")
+_FIELDS = struct.Struct(f"<B{KEY_BYTES}s{TENANT_BYTES}sIQQIBQQQ")
 _MAX_USES = (1 << 32) - 1
 _NUMBER = struct.Struct(">Q")  # big-endian, so that keys sort by it
+_LEAF = struct.Struct(f">BQ{KEY_BYTES}s")
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,7 @@ class Record:
     pinned_until_us: int
     last_use_us: int
     uses: int
+    reuse_kind: int
     file: int
     offset_bytes: int
     size_bytes: int
@@ -39,7 +41,7 @@ class Record:
 
     @property
     def rank_us(self) -> int:
-        """The lowest is evicted first. A pin counts as a use at its end."""
+        """Orders the leaves of one reuse kind. A pin counts as a use at its end."""
         return max(self.last_use_us, self.pinned_until_us)
 
     def pack(self) -> bytes:
@@ -51,6 +53,14 @@ class Record:
         checksums = struct.unpack_from(f"<{(len(data) - _FIELDS.size) // 8}Q", data, _FIELDS.size)
         fields: list[Any] = [*_FIELDS.unpack_from(data), checksums]
         return Record(*fields)
+
+
+class Leaf(NamedTuple):
+    """An entry in the table of leaves."""
+
+    reuse_kind: int
+    rank_us: int
+    key: bytes
 
 
 class Table:
@@ -78,6 +88,12 @@ class Table:
     def scan(self, start: bytes = b"") -> Iterator[bytes]:
         cursor = self._transaction.cursor(self._table)
         return map(bytes, cursor.iternext(values=False) if cursor.set_range(start) else ())
+
+    def scan_back(self, end: bytes) -> Iterator[bytes]:
+        """The keys below `end`, from the highest."""
+        cursor = self._transaction.cursor(self._table)
+        is_placed = cursor.prev() if cursor.set_range(end) else cursor.last()
+        return map(bytes, cursor.iterprev(values=False) if is_placed else ())
 
     def suffixes(self, prefix: bytes) -> Iterator[bytes]:
         """What follows `prefix` in the keys that start with it."""
@@ -122,10 +138,17 @@ class Index:
     def roots(self, tenant: bytes) -> Iterator[bytes]:
         return self._roots.suffixes(tenant)
 
-    def oldest_leaf(self, other_than: bytes) -> tuple[bytes, Record] | None:
-        keys = (entry[_NUMBER.size :] for entry in self._leaves.scan())
-        key = next((key for key in keys if key != other_than), None)
-        return (key, record) if key and (record := self.get(key)) else None
+    def outer_leaves(self, now_us: int, other_than: bytes = b"") -> Iterator[Leaf]:
+        """Of each reuse kind, the oldest leaf and the newest that is not pinned."""
+
+        def first(entries: Iterator[bytes]) -> Leaf | None:
+            return next((Leaf(*_LEAF.unpack(entry)) for entry in entries if entry[-KEY_BYTES:] != other_than), None)
+
+        start = b""
+        while oldest := first(self._leaves.scan(start)):
+            yield oldest
+            yield first(self._leaves.scan_back(_LEAF.pack(oldest.reuse_kind, now_us + 1, b""))) or oldest
+            start = _LEAF.pack(oldest.reuse_kind, (1 << 64) - 1, b"")
 
     def add(self, key: bytes, record: Record) -> None:
         if parent := self.get(record.parent):
@@ -146,14 +169,14 @@ class Index:
             table.delete(entry)
         self.totals.increase(b"data_bytes", -record.size_bytes)
         # Using a page uses those before it, so only the last page of a prompt is ever touched.
-        self.touch(record.parent, record.last_use_us, uses=0)
+        self.touch(record.parent, record.last_use_us, record.reuse_kind, uses=0)
         if not record.depth and not any(self.children(record.parent)):
             self._roots.delete(record.tenant + record.parent)
 
-    def touch(self, key: bytes, when_us: int, uses: int = 1) -> None:
+    def touch(self, key: bytes, when_us: int, reuse_kind: int, uses: int = 1) -> None:
         if record := self.get(key):
-            uses = min(record.uses + uses, _MAX_USES)
-            self._update(key, record, last_use_us=max(record.last_use_us, when_us), uses=uses)
+            uses, reuse_kind = min(record.uses + uses, _MAX_USES), max(record.reuse_kind, reuse_kind)
+            self._update(key, record, last_use_us=max(record.last_use_us, when_us), uses=uses, reuse_kind=reuse_kind)
 
     def pin(self, key: bytes, record: Record, until_us: int) -> None:
         self._pins.put(key)
@@ -192,4 +215,4 @@ class Index:
 
 
 def _leaf_key(key: bytes, record: Record) -> bytes:
-    return _NUMBER.pack(record.rank_us) + key
+    return _LEAF.pack(record.reuse_kind, record.rank_us, key)

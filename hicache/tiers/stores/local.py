@@ -4,6 +4,7 @@ They differ only in where a page's bytes go.
 """
 
 import logging
+import math
 import shutil
 import time
 from abc import ABC, abstractmethod
@@ -17,9 +18,10 @@ import numpy as np
 
 from hicache import system
 from hicache.errors import ConfigError
+from hicache.radix.policies import Policy
 from hicache.tiers.stores.environment import Environment
 from hicache.tiers.stores.header import Header
-from hicache.tiers.stores.index import KV_PAGE, TABLES, Index, Record
+from hicache.tiers.stores.index import KV_PAGE, TABLES, Index, Leaf, Record
 from hicache.tiers.stores.protocol import Checksums, Run, StoreLimits, Usage, checksums
 
 logger = logging.getLogger(__name__)
@@ -36,8 +38,9 @@ class LocalStore(ABC):
     def __init__(self, directory: Path, limits: StoreLimits | None = None, repair: bool = True) -> None:
         """Without `repair`, opening deletes nothing, and a damaged index raises DamagedStoreError."""
         self.limits = limits or StoreLimits()
+        self.policy = Policy()
         self.folder = directory / self.folder_name
-        self._touches: dict[bytes, int] = {}
+        self._touches: dict[bytes, tuple[int, int]] = {}  # when, and the reuse kind
         self._evicted_pages = 0
         try:
             self._open(repair)
@@ -79,9 +82,9 @@ class LocalStore(ABC):
                 self._add(index, run.after(present), data[present:end], checksums[present:end])
             return end
 
-    def touch(self, key: bytes) -> None:
+    def touch(self, key: bytes, reuse_kind: int = 0) -> None:
         if key in self._touches or len(self._touches) < _MAX_UNSAVED_TOUCHES:
-            self._touches[key] = _now_us()
+            self._touches[key] = _now_us(), max(reuse_kind, self._touches.get(key, (0, 0))[1])
 
     def pin(self, key: bytes, seconds: float) -> bool:
         with self._transaction(write=True) as index:
@@ -220,7 +223,8 @@ class LocalStore(ABC):
                 self._generation = self._environment.generation
             self._settle(index)  # after a writer that was killed
             while self._touches:
-                index.touch(*self._touches.popitem())
+                key, (when_us, reuse_kind) = self._touches.popitem()
+                index.touch(key, when_us, reuse_kind)
             yield index
         with self._environment.begin(write=True) as opened:
             self._settle(Index(*opened))
@@ -245,6 +249,7 @@ class LocalStore(ABC):
                 pinned_until_us=0,
                 last_use_us=now_us,
                 uses=1,
+                reuse_kind=run.reuse_kinds[place] if run.reuse_kinds else 0,
                 file=file,
                 offset_bytes=file and offset_bytes + place * page_bytes,
                 size_bytes=page_bytes,
@@ -254,12 +259,26 @@ class LocalStore(ABC):
         index.note_written(now_us // _DAY_US, data.nbytes)
 
     def _evict(self, index: Index, most_bytes: int, keep: bytes = b"", pinned_too: bool = False) -> None:
-        """Remove the least recently used leaves until pages take at most that much."""
-        while index.data_bytes > most_bytes and (leaf := index.oldest_leaf(other_than=keep)):
-            if leaf[1].pinned_until_us > _now_us() and not pinned_too:
+        """Remove the leaves that are worth least until pages take at most that much."""
+        now_us = _now_us()
+
+        def order(leaf: Leaf) -> tuple[float, int]:
+            worth = math.inf if leaf.rank_us > now_us else self.policy.stored_worth(leaf.reuse_kind, leaf.rank_us)
+            return worth, leaf.rank_us
+
+        while index.data_bytes > most_bytes and (
+            leaf := min(index.outer_leaves(now_us, keep), key=order, default=None)
+        ):
+            key, record = leaf.key, index.get(leaf.key)
+            if not record or (record.pinned_until_us > now_us and not pinned_too):
                 return
-            self._remove_leaf(index, *leaf)
-            self._evicted_pages += 1
+            # The pages before a leaf are mostly just like it, and follow it without another search.
+            while record and (record.reuse_kind, record.rank_us) == (leaf.reuse_kind, leaf.rank_us):
+                self._remove_leaf(index, key, record)
+                self._evicted_pages += 1
+                key = record.parent
+                goes_on = index.data_bytes > most_bytes and key != keep and not any(index.children(key))
+                record = index.get(key) if goes_on else None
 
     def _has_expired_pages(self) -> bool:
         if self.limits.ttl_s is None:
@@ -268,8 +287,10 @@ class LocalStore(ABC):
             return bool(self._expired_leaf(index))
 
     def _expired_leaf(self, index: Index) -> tuple[bytes, Record] | None:
-        leaf = index.oldest_leaf(other_than=b"") if self.limits.ttl_s else None
-        return leaf if leaf and _now_us() - leaf[1].rank_us > (self.limits.ttl_s or 0) * 1e6 else None
+        now_us, ttl_s = _now_us(), self.limits.ttl_s
+        leaves = index.outer_leaves(now_us) if ttl_s else ()
+        key = next((leaf.key for leaf in leaves if now_us - leaf.rank_us > (ttl_s or 0) * 1e6), None)
+        return (key, record) if key and (record := index.get(key)) else None
 
     def _delete_subtrees(self, index: Index, keys: Iterable[bytes]) -> int:
         members, removed = list(keys), 0

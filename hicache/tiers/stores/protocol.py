@@ -7,6 +7,8 @@ from typing import Protocol
 import numpy as np
 import xxhash
 
+from hicache.radix.policies import Policy
+
 Checksums = tuple[int, ...]  # one for each equal slice of a page
 
 
@@ -24,9 +26,11 @@ class Run:
     parent: bytes  # the key before the first
     depth: int  # how many pages come before the first; with none, `parent` is a root
     tenant: bytes
+    reuse_kinds: Sequence[int] = ()  # the eviction policy's class for each page
 
     def after(self, count: int) -> "Run":
-        return Run(self.keys[count:], self.keys[count - 1], self.depth + count, self.tenant) if count else self
+        parent = self.keys[count - 1] if count else self.parent
+        return Run(self.keys[count:], parent, self.depth + count, self.tenant, self.reuse_kinds[count:])
 
 
 @dataclass(frozen=True)
@@ -52,6 +56,7 @@ class Store(Protocol):
     """
 
     limits: StoreLimits
+    policy: Policy  # its `stored_worth` orders eviction
 
     def count_present(self, keys: Sequence[bytes]) -> int:
         """How many of the leading keys are stored."""
@@ -64,8 +69,8 @@ class Store(Protocol):
     def write(self, run: Run, data: np.ndarray, checksums: Sequence[Checksums]) -> int:
         """Returns how many of the leading pages are now stored. No page is stored without its parent."""
 
-    def touch(self, key: bytes) -> None:
-        """Note a use of the page and those before it. Does no I/O."""
+    def touch(self, key: bytes, reuse_kind: int = 0) -> None:
+        """Note a use of the page and those before it, which are of at least that kind. Does no I/O."""
 
     def pin(self, key: bytes, seconds: float) -> bool:
         """Keep the page and those before it, unless pins would then take over half of the store."""
