@@ -142,7 +142,7 @@ def test_eviction_follows_the_policy_for_each_kind_of_page_across_a_restart(open
     store.policy = SimpleNamespace(stored_worth=lambda kind, last_use_us: 0 if kind == 9 else -last_use_us)
     assert write(store, chain(range(30, 34))) == 4
     assert [read(store, keys) for keys in (shared, older, newer)] == [8, 6, 2]
-    assert write(store, chain(range(40, 55))) == 15
+    assert write_each(store, chain(range(40, 55))) == 15
     assert [read(store, keys) for keys in (shared, older, newer)] == [5, 0, 0]
 
 
