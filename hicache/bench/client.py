@@ -1,12 +1,25 @@
 """A light streaming client for any OpenAI-compatible server."""
 
+import http.client
 import json
 import time
+import urllib.error
 import urllib.request
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+from hicache.errors import HicacheError
+
 Messages = list[dict[str, str]]
+Body = dict[str, Any]
+
+_MAX_REASON_CHARS = 300
+
+
+class ServerError(HicacheError):
+    """The server could not be reached, or did not answer as it should."""
 
 
 @dataclass(frozen=True)
@@ -15,12 +28,18 @@ class Reply:
     first_token_s: float
     total_s: float
     prompt_tokens: int
-    cached_tokens: int
+    cached_tokens: int | None  # None if the server does not say
+    cached_tokens_by_tier: dict[str, int]
     completion_tokens: int
 
     @property
     def each_token_s(self) -> float:
         return (self.total_s - self.first_token_s) / (self.completion_tokens - 1)
+
+
+def exactly(tokens: int) -> Body:
+    """The fields for a greedy reply of that length."""
+    return {"max_tokens": tokens, "temperature": 0, "ignore_eos": True}
 
 
 @dataclass(frozen=True)
@@ -31,33 +50,56 @@ class Client:
     timeout_s: float = 900
 
     def chat(self, messages: Messages, tokens: int) -> Reply:
-        """Greedy, and exactly `tokens` long."""
-        body = {
-            "model": self.model,
-            "messages": messages,
-            "max_tokens": tokens,
-            "temperature": 0,
-            "ignore_eos": True,
-            "stream": True,
-            "stream_options": {"include_usage": True},
-        }
-        request = urllib.request.Request(
-            f"{self.url}/v1/chat/completions",
-            json.dumps(body).encode(),
-            {"Content-Type": "application/json", "Authorization": f"Bearer {self.api_key}"},
-        )
-        text, first_token_s = "", 0.0
-        usage: dict[str, Any] = {}
-        start_s = time.perf_counter()
-        with urllib.request.urlopen(request, timeout=self.timeout_s) as response:
-            for chunk in (json.loads(line[5:]) for line in response if line.startswith(b"data: {")):
+        return self.send({"messages": messages} | exactly(tokens))
+
+    def get(self, path: str) -> Any:
+        with self._open(path) as response:
+            return json.load(response)
+
+    def send(self, body: Body) -> Reply:
+        """A chat if the body has messages, and otherwise a completion."""
+        body = body | {"model": self.model, "stream": True, "stream_options": {"include_usage": True}}
+        path, data = "/v1/chat/completions" if "messages" in body else "/v1/completions", json.dumps(body).encode()
+        texts, usage, first_token_s, has_ended, start_s = [], dict[str, Any](), 0.0, False, time.perf_counter()
+        with self._open(path, data) as response:
+            for chunk in (json.loads(line[5:]) for line in response if line.startswith((b"data: {", b"data:{"))):
                 if "error" in chunk:
-                    raise RuntimeError(f"the server failed: {chunk['error']}")
+                    raise ServerError(f"the server failed: {_one_line(json.dumps(chunk['error']))}")
                 usage = chunk.get("usage") or usage
-                for choice in chunk["choices"]:
-                    text += choice["delta"].get("content") or ""
-                    if not first_token_s and (text or choice["finish_reason"]):
+                for choice in chunk.get("choices") or ():
+                    delta = choice.get("delta") or {"content": choice.get("text")}
+                    texts.append(delta.get("content") or "")
+                    has_ended |= bool(choice.get("finish_reason"))
+                    # Reasoning and tool calls are tokens too.
+                    if not first_token_s and (has_ended or any(delta[name] for name in delta.keys() - {"role"})):
                         first_token_s = time.perf_counter() - start_s
-        total_s = time.perf_counter() - start_s
-        cached_tokens = (usage.get("prompt_tokens_details") or {}).get("cached_tokens", 0)
-        return Reply(text, first_token_s, total_s, usage["prompt_tokens"], cached_tokens, usage["completion_tokens"])
+        if not has_ended:
+            raise ServerError(f"the stream from {self.url} ended before its reply did")
+        details = usage.get("prompt_tokens_details") or {}
+        return Reply(
+            "".join(texts),
+            first_token_s,
+            time.perf_counter() - start_s,
+            usage.get("prompt_tokens", 0),
+            details.get("cached_tokens"),
+            details.get("cached_tokens_by_tier") or {},
+            usage.get("completion_tokens") or sum(map(bool, texts)),
+        )
+
+    @contextmanager
+    def _open(self, path: str, data: bytes | None = None) -> Iterator[http.client.HTTPResponse]:
+        request = urllib.request.Request(self.url + path, data, {"Content-Type": "application/json"})
+        request.add_unredirected_header("Authorization", f"Bearer {self.api_key}")
+        try:
+            with urllib.request.urlopen(request, timeout=self.timeout_s) as response:
+                yield response
+        except urllib.error.HTTPError as error:
+            with error:
+                reason = _one_line(error.read(4 * _MAX_REASON_CHARS).decode(errors="replace"))
+            raise ServerError(f"{self.url}{path} answered {error.code}: {reason}") from error
+        except (OSError, ValueError, http.client.HTTPException) as error:
+            raise ServerError(f"no usable answer from {self.url}{path}: {getattr(error, 'reason', error)}") from error
+
+
+def _one_line(text: str) -> str:
+    return "".join(filter(str.isprintable, " ".join(text.split())))[:_MAX_REASON_CHARS]

@@ -10,6 +10,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from hicache.bench.client import ServerError
+
 HICACHE_SERVE = [sys.executable, "-m", "hicache", "serve"]
 
 _START_TIMEOUT_S = 600
@@ -36,7 +38,10 @@ def running(command: Sequence[str]) -> Iterator[Server]:
             while not _is_healthy(url):
                 if process.poll() is not None or time.perf_counter() - start_s > _START_TIMEOUT_S:
                     log.seek(0)
-                    raise RuntimeError(f"{command[0]} did not start:\n{log.read().decode(errors='replace')[-2000:]}")
+                    lines = log.read().decode(errors="replace").strip().splitlines() or ["it printed nothing"]
+                    error = ServerError(f"the server did not start: {lines[-1]}")
+                    error.add_note("\n".join(lines[-30:]))
+                    raise error
                 time.sleep(0.05)
             yield Server(url, process, time.perf_counter() - start_s)
         finally:

@@ -1,11 +1,11 @@
-"""Shared-prefix workloads. Each returns every reply that it got."""
+"""Fixed shared-prefix workloads on a given text, for comparing engines. Each returns every reply that it got."""
 
 import random
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from queue import SimpleQueue
 
-from hicache.bench.client import Client, Messages, Reply
+from hicache.bench import load
+from hicache.bench.client import Client, Messages, Reply, exactly
+from hicache.bench.load import Call
 
 QUESTIONS = [
     "Who are the people in this passage, and how are they related?",
@@ -43,8 +43,8 @@ def ask(document: str, question: str) -> Messages:
 
 
 def concurrently(client: Client, prompts: list[Messages], clients: int, tokens: int) -> list[Reply]:
-    with ThreadPoolExecutor(clients) as pool:
-        return list(pool.map(lambda messages: client.chat(messages, tokens), prompts))
+    calls = [Call({"messages": messages} | exactly(tokens)) for messages in prompts]
+    return load.replies(load.run(client, calls, clients))
 
 
 def rag(client: Client, documents: list[str], questions: int, clients: int, tokens: int, seed: int = 0) -> list[Reply]:
@@ -54,18 +54,21 @@ def rag(client: Client, documents: list[str], questions: int, clients: int, toke
 
 
 def chat(client: Client, contexts: list[str], turns: int, clients: int, tokens: int) -> list[Reply]:
-    """After each turn a conversation goes to the back of the line."""
-    line: SimpleQueue[Messages] = SimpleQueue()
-    for context in contexts:
-        line.put([{"role": "system", "content": context}])
+    """The conversations take their turns in rotation."""
+    calls = conversations(
+        contexts, list(range(len(contexts))) * turns, lambda turn: QUESTIONS[turn % len(QUESTIONS)], tokens
+    )
+    return load.replies(load.run(client, calls, clients))
 
-    def take_turn(_: int) -> Reply:
-        history = line.get(timeout=client.timeout_s)
-        history = [*history, {"role": "user", "content": QUESTIONS[len(history) // 2 % len(QUESTIONS)]}]
-        reply = client.chat(history, tokens)
-        if len(history) // 2 < turns:
-            line.put([*history, {"role": "assistant", "content": reply.text}])
-        return reply
 
-    with ThreadPoolExecutor(clients) as pool:
-        return list(pool.map(take_turn, range(turns * len(contexts))))
+def conversations(contexts: list[str], order: list[int], question: Callable[[int], str], tokens: int) -> list[Call]:
+    """`order` says which conversation has each turn. `question` gets the number of the turn within that one."""
+    calls, places = [], [list[int]() for _ in contexts]
+    for place, owner in enumerate(order):
+        earlier = places[owner]
+        messages = ask(contexts[owner], question(len(earlier)))
+        calls.append(
+            Call({"messages": messages[bool(earlier) :]} | exactly(tokens), follows=max(earlier, default=None))
+        )
+        earlier.append(place)
+    return calls
