@@ -1,5 +1,6 @@
 """Times the cache without a model: restoring, opening, matching and evicting."""
 
+import itertools
 import os
 import random
 import statistics
@@ -11,29 +12,28 @@ from concurrent.futures import wait
 from contextlib import closing
 from functools import partial
 from pathlib import Path
+from queue import SimpleQueue
 
 import numpy as np
 import torch
 import typer
 
 from hicache.layout import PageLayout
-from hicache.radix.eviction import POLICIES
 from hicache.radix.keys import Namespace, page_keys
 from hicache.system import aligned_rows
 from hicache.tiers.cache import TieredCache
 from hicache.tiers.memory import CpuDevicePages
-from hicache.tiers.placement import Placement
 from hicache.tiers.storage.link import StoreLink
 from hicache.tiers.storage.prefetch import READER_THREADS, PrefetchPolicy
 from hicache.tiers.storage.reads import Reader
 from hicache.tiers.stores import LOCAL_STORES, FileStore, LocalStore
 from hicache.tiers.stores.protocol import Run, StoreLimits, checksums
-from hicache.tiers.tier import MemoryTier
 from hicache.workers import Workers
 
 SMOLLM_PAGE = PageLayout(layers=30, kv_heads=3, head_dim=64, page_size=16, dtype=torch.float16)
 TINY_PAGE = PageLayout(layers=1, kv_heads=1, head_dim=16, page_size=16, dtype=torch.float16)
 NAMESPACE = Namespace.derive("benchmark")
+_CEILING_THREADS, _CEILING_READ_BYTES = 8, 4 << 20
 ROOMY = StoreLimits(capacity_bytes=20 * 10**9)
 
 
@@ -66,13 +66,34 @@ def restore(folder: Path, count: int = 2048, rounds: int = 7) -> None:
             assert read.next_gap() == count
             return time.perf_counter() - start_s
 
-    times_s = [(file_per_page(), *map(from_store, LOCAL_STORES.values())) for _ in range(rounds)]
-    baseline_s, *ours_s = map(statistics.median, zip(*times_s, strict=True))
+    def disk_alone() -> float:
+        """The file store's bytes, read straight into a few buffers and left there."""
+        files = [os.open(path, os.O_RDONLY | os.O_DIRECT) for path in (folder / "file-store/pages").iterdir()]
+        parts = SimpleQueue[tuple[int, int] | None]()
+        buffers = aligned_rows(_CEILING_THREADS, _CEILING_READ_BYTES)
+        buffers.fill(0)
+        for part in [(file, at) for file in files for at in range(0, os.fstat(file).st_size, _CEILING_READ_BYTES)]:
+            parts.put(part)
+
+        def read_into(buffer: np.ndarray) -> int:
+            parts.put(None)
+            return sum(os.preadv(file, [buffer.data], at) for file, at in iter(parts.get, None))
+
+        with Workers(_CEILING_THREADS, "read") as threads:
+            start_s = time.perf_counter()
+            assert sum(threads.map(read_into, buffers)) == pool.rows.nbytes
+            seconds = time.perf_counter() - start_s
+        for file in files:
+            os.close(file)
+        return seconds
+
+    times_s = [(file_per_page(), disk_alone(), *map(from_store, LOCAL_STORES.values())) for _ in range(rounds)]
+    baseline_s, ceiling_s, *ours_s = map(statistics.median, zip(*times_s, strict=True))
     typer.echo(f"cold restore, a file for each page, no checksums: {pool.rows.nbytes / baseline_s / 1e9:.2f} GB/s")
-    for name, seconds in zip(LOCAL_STORES, ours_s, strict=True):
-        typer.echo(
-            f"cold restore, {name} store: {pool.rows.nbytes / seconds / 1e9:.2f} GB/s, {baseline_s / seconds:.2f}×"
-        )
+    for name, seconds in zip(
+        [*(f"{name} store" for name in LOCAL_STORES), "the disk alone"], [*ours_s, ceiling_s], strict=True
+    ):
+        typer.echo(f"cold restore, {name}: {pool.rows.nbytes / seconds / 1e9:.2f} GB/s, {baseline_s / seconds:.2f}×")
 
 
 def large_store(folder: Path, chain_pages: int = 250) -> None:
@@ -100,9 +121,11 @@ def tree() -> None:
 
     for capacity in (5_000, 50_000, 500_000):
         cache = _empty_cache(capacity)
-        for _ in range(capacity // 10):
-            _run_prompt(cache, generator.choices(range(50_000), k=160))
-        placement, wanted = cache.placement, iter(range(100, capacity, 100))
+        while cache.placement.device.pool.free_pages > 40:  # conversations, so that there are many kinds of page
+            tokens = []
+            for _ in range(generator.randint(1, 5)):
+                _run_prompt(cache, tokens := tokens + generator.choices(range(50_000), k=16 * generator.randint(1, 6)))
+        placement, wanted = cache.placement, itertools.count(cache.placement.device.pool.free_pages + 100, 100)
         seconds = _median_s(lambda: placement.evict_from_device(next(wanted), 0, ())) / 100  # noqa: B023
         assert placement.device.evicted_pages == 2100
         typer.echo(f"evicting from a tree of {capacity:,} pages: {seconds * 1e6:.1f} µs a page")
@@ -116,8 +139,8 @@ def main() -> None:
 
 
 def _empty_cache(capacity: int) -> TieredCache:
-    device = MemoryTier(CpuDevicePages(TINY_PAGE, capacity, Workers(0, "unused")), POLICIES["lru"])
-    return TieredCache(Placement(device, None, None, "write_through", wake=lambda: None))
+    device = CpuDevicePages(TINY_PAGE, capacity, Workers(0, "unused"))
+    return TieredCache.of(device, None, None, "auto", "write_through", wake=lambda: None)
 
 
 def _run_prompt(cache: TieredCache, tokens: list[int]) -> None:

@@ -45,10 +45,10 @@ class Comparison:
         parent = system.storage_directory(self.storage_dir)  # a temporary folder may be RAM
         parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         for policy in self.write_policies:
-            flags = [*device, *host, "--write-policy", policy]
-            runs.append(self._serve(f"device + host, {policy}", [*flags, "--storage", "none"], measure))
+            flags, words = [*device, *host, "--write-policy", policy], policy.replace("_", " ")
+            runs.append(self._serve(f"device + host, {words}", [*flags, "--storage", "none"], measure))
             with tempfile.TemporaryDirectory(prefix="bench-", dir=parent) as folder:
-                runs.append(self._serve(f"all tiers, {policy}", [*flags, "--storage-dir", folder], measure))
+                runs.append(self._serve(f"all tiers, {words}", [*flags, "--storage-dir", folder], measure))
         return runs
 
     def _serve(self, name: str, flags: list[str], measure: Callable[[str, Client], Summary]) -> Summary:

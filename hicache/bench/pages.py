@@ -29,9 +29,12 @@ class Page:
     plots: list[str] = field(default_factory=list)
 
     def print(self) -> None:
-        table, console = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False), Console(highlight=False)
+        table, console = (
+            Table(box=box.SIMPLE_HEAD, show_edge=False, padding=(0, 0, 0, 1), pad_edge=False),
+            Console(highlight=False),
+        )
         for place, name in enumerate(self.rows[0]):
-            table.add_column(Text(name), justify="right" if place else "left", overflow="fold")
+            table.add_column(Text(name), justify="right" if place else "left", overflow="fold", no_wrap=not place)
         for row in self.rows:
             table.add_row(*map(Text, row.values()))
         if not console.is_terminal:

@@ -13,11 +13,10 @@ from hicache.radix.tree import Node
 # Where each class after the first starts.
 _USES = (3, 5, 17)
 _TURNS = (1, 2, 4)
-_NEW_PAGE_RATIOS = (0.5, 2)  # to what a request usually adds
 
 # Kinds rise with use, so a store can merge two opinions of a page by taking the higher.
 _UNCLASSED, _FIRST_USE = range(2)
-_REUSED = _FIRST_USE + (len(_TURNS) + 1) * (len(_NEW_PAGE_RATIOS) + 1)
+_REUSED = _FIRST_USE + (len(_TURNS) + 1) * 2
 _KINDS = _REUSED + (len(_USES) + 1) * 2
 
 _REMEMBERED_PAGES = 1 << 18
@@ -94,18 +93,17 @@ class Learned(Policy):
             ends.append(self._stamp(rest, first_visit.kind))
         while len(self._visits) > _REMEMBERED_PAGES:
             self._model.end(self._visits.popitem(last=False)[1], 1, is_hit=False)
-        return ends
+        return [list(run)[-1] for _, run in groupby(ends, lambda node: node.kind)]
 
     def _first_visit(self, runs: list[tuple[Visit | None, int]]) -> Visit:
         """For the pages that are new in a request, given the last visits to all of its pages."""
         # A turn goes on from pages that only the turn before has used. A question on a known document does not.
         deepest = next((visit for visit, _ in reversed(runs) if visit), None)
         turn = deepest.turn + 1 if deepest and deepest.uses == 1 else 0
-        size = 0
         if new_pages := sum(count for visit, count in runs if not visit):
             self._usual_new_pages += (new_pages - self._usual_new_pages) / min(max(self.now, 1), _USUAL_REQUESTS)
-            size = bisect_right(_NEW_PAGE_RATIOS, new_pages / self._usual_new_pages)
-        return Visit(_FIRST_USE + bisect_right(_TURNS, turn) * (len(_NEW_PAGE_RATIOS) + 1) + size, 1, turn, self.now)
+        is_large = new_pages >= self._usual_new_pages
+        return Visit(_FIRST_USE + 2 * bisect_right(_TURNS, turn) + is_large, 1, turn, self.now)
 
     def _next_visit(self, before: Visit, pages: int, turn: int) -> Visit:
         self._model.end(before, pages, is_hit=True)

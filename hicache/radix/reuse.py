@@ -13,7 +13,7 @@ _AGES = sorted({0, *(round(2 ** (step / 2)) for step in range(49))})
 _WIDTHS = [end - start for start, end in zip(_AGES, _AGES[1:], strict=False)] + [_AGES[-1]]
 
 _PRIOR_CHANCE = 0.05  # of a hit within any one band; alone, it gives the order of LRU
-_PRIOR_VISITS = 8  # how many visits' worth of evidence a prior counts for
+_PRIOR_VISITS = 4  # how many visits' worth of evidence a prior counts for
 _HALF_LIFE_TICKS, _HALF_LIFE_AGES = 2000, 8  # evidence on old pages comes slowly, so it is kept longer
 _REFIT_TICKS = 32
 

@@ -92,3 +92,13 @@ def test_auto_waits_only_while_waiting_pays():
         for _ in range(3):
             policy.note_read(seconds)
         assert (policy.patience_s(1000, 0) > 0) == waits
+
+
+@pytest.mark.parametrize(("policy", "cached_tokens"), [("lru", 0), ("auto", 32)])
+def test_the_store_learns_to_keep_a_favourite_among_one_offs(start, policy, cached_tokens):
+    engine = start(eviction_policy=policy, device_cache_size=3 * PAGE_BYTES, storage_size=30 * PAGE_BYTES)
+    for seed in range(1, 119):
+        engine.warm(random_tokens(33, seed if seed % 14 else 0))
+    for seed in range(200, 207):
+        engine.warm(random_tokens(33, seed))
+    assert engine.lookup(random_tokens(33, 0)).cached_tokens == cached_tokens
