@@ -59,4 +59,5 @@ def tokenizer_of(model: str) -> Callable[[dict[str, Any]], list[int]] | None:
 
 def _text(message: dict[str, Any]) -> str:
     content = message.get("content") or ""
-    return "\n".join(part.get("text", "") for part in content) if isinstance(content, list) else content
+    parts = content if isinstance(content, list) else [content]
+    return "\n".join(str(part.get("text", "") if isinstance(part, dict) else part) for part in parts)
