@@ -13,7 +13,7 @@ from hicache.engine.model import ModelInfo
 from hicache.kernels.cpu.backend import CpuBackend
 from hicache.kernels.interface import Span, StepLimits
 from hicache.layout import PageLayout, ceil_div
-from hicache.loader.safetensors import SafetensorsSource
+from hicache.loader.checkpoint import Checkpoint
 from hicache.models.decoder import Decoder
 from hicache.tiers.memory import RamPages
 
@@ -23,11 +23,11 @@ _ROWS = 64
 
 def logprobs(model: ModelInfo, tokens: list[int], kv_dtype: torch.dtype) -> torch.Tensor:
     """[tokens, vocabulary]. Each token is a span of its own, so that each gets logits."""
-    assert model.weights_folder is not None
+    assert model.files is not None
     spec, backend = model.spec, CpuBackend(system.allowed_cores())
     layout = PageLayout(spec.layers, spec.kv_heads, spec.head_dim, 16, kv_dtype)
     table = list(range(ceil_div(len(tokens), layout.page_size)))
-    decoder = Decoder(spec, SafetensorsSource(model.weights_folder), backend)
+    decoder = Decoder(spec, Checkpoint(model.files.open(), model.encoding), backend)
     step = backend.prepare(decoder, layout, RamPages(layout, len(table)).tensor, StepLimits(_ROWS, _ROWS, len(tokens)))
     spans = [Span([token], position, table, logit_rows=1) for position, token in enumerate(tokens)]
     return torch.cat(
@@ -43,7 +43,7 @@ def main(
 ) -> None:
     info, prose = ModelInfo.load(ModelConfig.model_validate({"model": model})), text.read_text("utf-8-sig")
     tokens = info.tokenizer.encode(prose, len(prose))
-    reference = AutoModelForCausalLM.from_pretrained(info.weights_folder, dtype=torch.float32).requires_grad_(False)
+    reference = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32).requires_grad_(False)
     measures: dict[torch.dtype, list[torch.Tensor]] = {torch.float32: [], torch.float16: [], torch.int8: []}
     for index in range(1, passages + 1):
         passage = torch.tensor(tokens[index * _PASSAGE_SPACING_TOKENS :][: length + 1])

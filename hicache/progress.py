@@ -2,6 +2,7 @@
 
 import logging
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -18,3 +19,13 @@ def if_slow(message: str, after_s: float = 1.0) -> Iterator[None]:
         yield
     finally:
         timer.cancel()
+
+
+def count(message: str, total: int, every_s: float = 3.0) -> Iterator[int]:
+    """range(total), which says now and then how far it has got."""
+    due_s = time.monotonic() + every_s
+    for index in range(total):
+        if time.monotonic() >= due_s:
+            logger.warning("%s %d of %d", message, index + 1, total)
+            due_s = time.monotonic() + every_s
+        yield index

@@ -59,5 +59,4 @@ def tokenizer_of(model: str) -> Callable[[dict[str, Any]], list[int]] | None:
 
 def _text(message: dict[str, Any]) -> str:
     content = message.get("content") or ""
-    parts = content if isinstance(content, list) else [content]
-    return "\n".join(str(part.get("text", "") if isinstance(part, dict) else part) for part in parts)
+    return "\n".join(part.get("text", "") for part in content) if isinstance(content, list) else content

@@ -1,6 +1,5 @@
 """Reads JSON Lines files of traffic: Mooncake-format traces, and logs of real requests."""
 
-import codecs
 import json
 import math
 from pathlib import Path
@@ -53,9 +52,10 @@ def read_requests(path: Path) -> list[TracedRequest] | list[LoggedRequest]:
     """In order of time. The first line decides which kind of file it is."""
     requests: list[Any] = []
     try:
-        with path.open("rb") as file:
+        # A stray byte becomes a bad line, which is named, or a harmless character in a prompt.
+        with path.open(encoding="utf-8-sig", errors="replace") as file:
             for number, line in enumerate(file, start=1):
-                if line := line.removeprefix(codecs.BOM_UTF8).strip():
+                if line.strip():
                     requests.append(_parse(line, type(requests[0]) if requests else None, f"{path}, line {number}"))
     except OSError as error:
         raise ConfigError(f"cannot read {path}: {error.strerror}") from error
@@ -85,14 +85,15 @@ def as_text(body: dict[str, Any]) -> str:
     return "".join(f"{part if isinstance(part, str) else json.dumps(part)}\0" for part in parts)
 
 
-def _parse(line: bytes, kind: type[BaseModel] | None, place: str) -> BaseModel:
+def _parse(line: str, kind: type[BaseModel] | None, place: str) -> BaseModel:
     try:
-        fields = json.loads(line.decode())
+        fields = json.loads(line)
         if not isinstance(fields, dict):
-            raise ValueError("each line must be one object")
+            raise ConfigError(f"{place}: not a JSON object")
         return (kind or (TracedRequest if "hash_ids" in fields else LoggedRequest)).model_validate(fields)
     except ValidationError as error:
         raise ConfigError(f"{place}: {describe_invalid(error)[0]}") from None
-    except (ValueError, RecursionError) as error:
-        reason = f"{error.msg}, at column {error.pos + 1}" if isinstance(error, json.JSONDecodeError) else error
-        raise ConfigError(f"{place}: not JSON Lines in UTF-8: {reason}") from None
+    except json.JSONDecodeError as error:
+        raise ConfigError(f"{place}: not JSON in UTF-8: {error.msg}, column {error.pos + 1}") from None
+    except RecursionError:
+        raise ConfigError(f"{place}: nested too deeply") from None

@@ -1,8 +1,7 @@
 """A model's description: everything but the weights."""
 
 import copy
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import torch
@@ -12,7 +11,11 @@ from hicache.config import ModelConfig
 from hicache.engine.byte_tokenizer import byte_tokenizer
 from hicache.engine.tokenizer import Tokenizer
 from hicache.errors import ConfigError
-from hicache.loader.folder import MODEL_FILES, TOKENIZER_FILES, find_folder, read_json
+from hicache.loader.encodings import encoding_of
+from hicache.loader.encodings.module import Encoding
+from hicache.loader.files import ModelFiles, find_model
+from hicache.loader.folder import TOKENIZER_FILES, find_folder
+from hicache.loader.source import Source
 from hicache.models.families import family
 from hicache.models.shapes import SHAPES
 from hicache.models.spec import ModelSpec
@@ -23,8 +26,9 @@ _SAMPLING_SETTINGS = (*_NEUTRAL_SAMPLING, "min_p", "typical_p", "repetition_pena
 
 @dataclass(frozen=True)
 class ModelInfo:
-    weights_folder: Path | None  # None for dummy weights
+    files: ModelFiles | None  # None for dummy weights
     spec: ModelSpec
+    encoding: Encoding | None
     dtype: torch.dtype
     context_tokens: int
     tokenizer: Tokenizer
@@ -34,24 +38,19 @@ class ModelInfo:
     @staticmethod
     def load(config: ModelConfig) -> "ModelInfo":
         is_dummy = config.load_format == "dummy"
-        folder, generation = None, {}
-        if is_dummy and config.model in SHAPES:
-            settings = copy.deepcopy(SHAPES[config.model])
-        else:
-            folder = find_folder(config.model, config.revision, TOKENIZER_FILES if is_dummy else MODEL_FILES)
-            settings = read_json(folder / "config.json")
-            if (folder / "generation_config.json").exists():
-                generation = read_json(folder / "generation_config.json")
-        spec, architecture = _read_architecture(config.model, settings)
-        tokenizer = _load_tokenizer(config, folder, spec.vocab_size)
+        files = None if is_dummy and config.model in SHAPES else _find(config)
+        settings, generation = (files.settings, files.generation) if files else (SHAPES[config.model], {})
+        spec, architecture = _read_architecture(config, settings)
+        tokenizer = _load_tokenizer(config, files, spec.vocab_size)
         eos = generation.get("eos_token_id", settings.get("eos_token_id"))
         eos_tokens = {*(eos if isinstance(eos, list) else [eos]), tokenizer.eos_token}
         defaults = {name: generation[name] for name in _SAMPLING_SETTINGS if generation.get(name) is not None}
         if generation.get("do_sample") is False:
             defaults["temperature"] = 0.0
         return ModelInfo(
-            None if is_dummy else folder,
+            None if is_dummy else files,
             spec,
+            None if is_dummy else encoding_of(settings.get("quantization_config")),
             architecture.dtype or torch.bfloat16,
             architecture.max_position_embeddings,
             tokenizer,
@@ -59,21 +58,44 @@ class ModelInfo:
             _NEUTRAL_SAMPLING | defaults,
         )
 
+    def open_replacement(self, config: ModelConfig) -> Source:
+        """The tensors of another checkpoint, which must differ from this model in its weights alone."""
+        if config.load_format == "dummy":
+            raise ConfigError("an update needs real weights, not load_format dummy")
+        files = _find(config)
+        spec, _ = _read_architecture(config, files.settings)
+        differences = [
+            field.name for field in fields(spec) if getattr(spec, field.name) != getattr(self.spec, field.name)
+        ]
+        if encoding_of(files.settings.get("quantization_config")) != self.encoding:
+            differences.append("quantisation")
+        if differences:
+            raise ConfigError(f"{config.model} differs from the served model in {', '.join(differences)}")
+        return files.open()
 
-def _read_architecture(name: str, settings: dict[str, Any]) -> tuple[ModelSpec, Any]:
+
+def _find(config: ModelConfig) -> ModelFiles:
+    return find_model(config.model, config.revision, config.load_format, None)
+
+
+def _read_architecture(config: ModelConfig, settings: dict[str, Any]) -> tuple[ModelSpec, Any]:
     to_spec = family(settings.get("model_type"))
-    if settings.get("quantization_config"):
-        raise ConfigError(f"{name} is quantised, which is not supported")
     try:
-        architecture = AutoConfig.for_model(**settings)
+        architecture = AutoConfig.for_model(**copy.deepcopy(settings))
     except Exception as error:  # its validation errors share no narrower base
-        raise ConfigError(f"the config.json of {name} is not valid: {' '.join(str(error).split())}") from error
-    return to_spec(architecture), architecture
+        raise ConfigError(f"the config of {config.model} is not valid: {' '.join(str(error).split())}") from error
+    spec = to_spec(architecture, config.max_model_len or architecture.max_position_embeddings)
+    if divisors := settings.get("rope_divisors"):  # how GGUF states Llama 3's scaling
+        frequencies = torch.tensor(spec.rope.frequencies) / torch.tensor(divisors)
+        spec = replace(spec, rope=replace(spec.rope, frequencies=tuple(frequencies.tolist())))
+    return spec, architecture
 
 
-def _load_tokenizer(config: ModelConfig, folder: Path | None, vocab_size: int) -> Tokenizer:
+def _load_tokenizer(config: ModelConfig, files: ModelFiles | None, vocab_size: int) -> Tokenizer:
     if config.tokenizer:
-        folder = find_folder(config.tokenizer, None, TOKENIZER_FILES)
-    elif not folder or (config.load_format == "dummy" and not any(folder.glob("tokenizer*"))):
+        return Tokenizer.load(find_folder(config.tokenizer, None, TOKENIZER_FILES), config.chat_template)
+    if files and files.tokenizer:
+        return Tokenizer(files.tokenizer(), config.chat_template)
+    if not files or (config.load_format == "dummy" and not any(files.folder.glob("tokenizer*"))):
         return Tokenizer(byte_tokenizer(vocab_size), config.chat_template)
-    return Tokenizer.load(folder, config.chat_template)
+    return Tokenizer.load(files.folder, config.chat_template)

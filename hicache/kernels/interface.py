@@ -4,18 +4,24 @@
 A model passes both around without looking inside.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol, TypeVar
+from typing import Generic, Literal, NamedTuple, Protocol, TypeVar
 
 import torch
 
+from hicache.kernels.forms import Weight
 from hicache.layout import PageLayout
 
 Rows = TypeVar("Rows")
 Matrix = TypeVar("Matrix")
 Matrix_co = TypeVar("Matrix_co", covariant=True)
 Matrix_contra = TypeVar("Matrix_contra", contravariant=True)
+
+ADAPTER_SLOTS = 64
+MAX_ADAPTER_RANK = 256
+MAX_MATRIX_RANK = 3 * MAX_ADAPTER_RANK  # queries, keys and values share a matrix
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,6 +32,7 @@ class Span:
     start: int  # the position of tokens[0]
     pages: list[int]  # the sequence's page table, at least as far as the span reaches
     logit_rows: int  # how many of its last tokens need logits
+    adapter: int | None = None  # a slot
 
     @property
     def end(self) -> int:
@@ -48,29 +55,33 @@ class StepLimits:
 class Linear:
     """A projection as checkpoints hold it."""
 
-    weight: torch.Tensor  # [outputs, inputs]
+    weight: Weight
     bias: torch.Tensor | None = None
 
-    @staticmethod
-    def stack(*parts: "Linear") -> "Linear":
-        """One projection whose outputs are those of the parts, side by side."""
-        biases = [part.bias for part in parts if part.bias is not None]
-        return Linear(torch.cat([part.weight for part in parts]), torch.cat(biases) if biases else None)
+
+class LowRank(NamedTuple):
+    """Adds up @ down to a weight."""
+
+    down: torch.Tensor  # [rank, inputs]
+    up: torch.Tensor  # [outputs, rank]
 
 
 @dataclass(frozen=True, eq=False)
 class Norm:
-    weight: torch.Tensor  # [width], float32
+    """RMS norm, or with a bias layer norm. Its tensors come from `Backend.place`."""
+
+    weight: torch.Tensor
     epsilon: float
+    bias: torch.Tensor | None = None
 
 
 @dataclass(frozen=True)
 class Rope:
-    frequencies: tuple[float, ...]  # radians for each position, one for each pair of dimensions
+    frequencies: tuple[float, ...]  # radians for each position, one for each pair of dimensions that turns
     magnitude: float = 1.0
 
     def rotations(self, positions: int) -> torch.Tensor:
-        """[positions, head_dim]: cosines, then sines."""
+        """[positions, 2 * frequencies]: cosines, then sines."""
         # Angles are rounded to float32 as in training. Taking cosines in float64 keeps
         # a position's values from depending on the length of the table.
         angles = torch.outer(torch.arange(positions, dtype=torch.float32), torch.tensor(self.frequencies)).double()
@@ -83,8 +94,36 @@ class Attention:
     heads: int
     rope: Rope
     window: int | None = None  # a token sees this many tokens, itself included; KV is kept for all
-    query_norm: Norm | None = None
-    key_norm: Norm | None = None
+    head_norms: tuple[Norm, Norm] | None = None  # for queries and for keys, with one epsilon
+    scale: float | None = None  # of the scores; by default 1 / sqrt(head_dim)
+
+    def exponent_scale(self, head_dim: int) -> float:
+        """Turns scores into exponents of 2."""
+        return math.log2(math.e) * self.scale if self.scale else math.log2(math.e) / math.sqrt(head_dim)
+
+
+@dataclass(frozen=True)
+class Activation:
+    """x * sigmoid(a * x + b * x^3), which is SiLU or GELU's tanh form."""
+
+    kind: Literal["silu", "gelu"] = "silu"
+    gated: bool = True  # applies to the first half of the columns, and multiplies that by the second
+
+    @property
+    def coefficients(self) -> tuple[float, float]:
+        return (1.0, 0.0) if self.kind == "silu" else (math.sqrt(8 / math.pi), 0.044715 * math.sqrt(8 / math.pi))
+
+
+@dataclass(frozen=True)
+class Experts(Generic[Matrix_co]):
+    """Gated MLPs, as matrices from `pack_experts`."""
+
+    gate: Matrix_co
+    up: Matrix_co
+    down: Matrix_co
+    activation: Activation
+    active: int  # for each row
+    renormalises: bool  # whether the softmax is over the chosen experts alone
 
 
 @dataclass(frozen=True)
@@ -101,15 +140,25 @@ class Ops(Protocol[Rows, Matrix_contra]):
 
     def embed(self, table: Matrix_contra) -> Rows: ...
 
-    def rms_norm(self, x: Rows, norm: Norm) -> Rows: ...
+    def embed_positions(self, table: Matrix_contra) -> Rows: ...
+
+    def scale(self, x: Rows, factor: float) -> Rows:
+        """May overwrite `x`."""
+
+    def add(self, residual: Rows, x: Rows) -> Rows:
+        """May overwrite `residual`."""
+
+    def normalise(self, x: Rows, norm: Norm) -> Rows: ...
 
     def linear(self, x: Rows, matrix: Matrix_contra) -> Rows: ...
 
     def add_linear(self, residual: Rows, x: Rows, matrix: Matrix_contra) -> Rows:
         """residual + linear(x); may overwrite `residual`."""
 
-    def gated_linear(self, x: Rows, matrix: Matrix_contra) -> Rows:
-        """silu(gate(x)) * up(x), for a matrix from `pack_gated`."""
+    def activate(self, x: Rows, activation: Activation) -> Rows: ...
+
+    def add_experts(self, residual: Rows, x: Rows, scores: Rows, experts: Experts[Matrix_contra]) -> Rows:
+        """Add the results of each row's best-scored experts; may overwrite `residual` and `scores`."""
 
     def attend(self, qkv: Rows, attention: Attention) -> Rows:
         """Rotate, write K and V to their pages, and attend causally to what the pages hold."""
@@ -132,9 +181,29 @@ class Backend(Protocol[Matrix]):
     numerics: str  # part of every page key: change it only if earlier KV was wrong
     kv_dtype: torch.dtype
 
-    def pack(self, linear: Linear) -> Matrix: ...
+    def pack(self, *parts: Linear) -> Matrix:
+        """One projection whose outputs are those of the parts, side by side."""
 
-    def pack_gated(self, gate: Linear, up: Linear) -> Matrix: ...
+    def pack_experts(self, experts: Sequence[Linear]) -> Matrix:
+        """They have one shape and one form, and no order."""
+
+    def place(self, vector: torch.Tensor) -> torch.Tensor:
+        """A float32 copy for a `Norm`. Steps see what is later written to it."""
+
+    def rewrite(self, matrix: Matrix, index: int, part: Linear) -> None:
+        """Replace a part with one of the same shape and form."""
+
+    def keeps(self, dtype: torch.dtype) -> bool:
+        """Whether weights of this type keep it when packed."""
+
+    def unpack(self, matrix: Matrix, index: int) -> torch.Tensor:
+        """A copy in RAM of a part's weight, which is not quantised."""
+
+    def adapt(self, matrix: Matrix, slot: int, change: LowRank | None) -> None:
+        """Set what `linear` and `add_linear` add for the rows of spans with this adapter."""
+
+    def change(self, work: Callable[[], None]) -> None:
+        """Run work that writes to the weights: after the steps launched so far, and before any other."""
 
     def prepare(self, forward: Forward[Matrix], layout: PageLayout, pages: torch.Tensor, limits: StepLimits) -> Step:
         """Bind a forward pass to the device pool's memory."""

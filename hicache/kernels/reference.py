@@ -1,12 +1,32 @@
 """The kernel interface in plain float32 torch: slow, and the measure of every other back end."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 
 import torch
 from torch.nn import functional
 
-from hicache.kernels.interface import Attention, Forward, Linear, Norm, Span, Step, StepLimits, StepOutput
+from hicache.kernels.forms import Quantised
+from hicache.kernels.interface import (
+    Activation,
+    Attention,
+    Experts,
+    Forward,
+    Linear,
+    LowRank,
+    Norm,
+    Span,
+    Step,
+    StepLimits,
+    StepOutput,
+)
 from hicache.layout import BLOCK_TOKENS, PageLayout
+
+
+@dataclass
+class Parts:
+    weights: list[tuple[torch.Tensor, torch.Tensor | None]]  # each with its bias
+    adapters: dict[int | None, LowRank | None] = field(default_factory=dict)
 
 
 class ReferenceBackend:
@@ -15,13 +35,31 @@ class ReferenceBackend:
     def __init__(self, kv_dtype: torch.dtype = torch.float16) -> None:
         self.kv_dtype = kv_dtype
 
-    def pack(self, linear: Linear) -> Linear:
-        return Linear(linear.weight.float(), None if linear.bias is None else linear.bias.float())
+    def pack(self, *parts: Linear) -> Parts:
+        return Parts([_as_floats(part) for part in parts])
 
-    def pack_gated(self, gate: Linear, up: Linear) -> Linear:
-        return self.pack(Linear.stack(gate, up))
+    def pack_experts(self, experts: Sequence[Linear]) -> Parts:
+        return self.pack(*experts)
 
-    def prepare(self, forward: Forward[Linear], layout: PageLayout, pages: torch.Tensor, limits: StepLimits) -> Step:
+    def place(self, vector: torch.Tensor) -> torch.Tensor:
+        return vector.to(torch.float32, copy=True)
+
+    def rewrite(self, matrix: Parts, index: int, part: Linear) -> None:
+        matrix.weights[index] = _as_floats(part)
+
+    def keeps(self, dtype: torch.dtype) -> bool:
+        return dtype == torch.float32
+
+    def unpack(self, matrix: Parts, index: int) -> torch.Tensor:
+        return matrix.weights[index][0].clone()
+
+    def adapt(self, matrix: Parts, slot: int, change: LowRank | None) -> None:
+        matrix.adapters[slot] = change
+
+    def change(self, work: Callable[[], None]) -> None:
+        work()
+
+    def prepare(self, forward: Forward[Parts], layout: PageLayout, pages: torch.Tensor, limits: StepLimits) -> Step:
         def step(spans: Sequence[Span]) -> StepOutput:
             passes = [_SpanOps(span, layout, pages) for span in spans]
             logits = torch.cat([forward(ops) for ops in passes])
@@ -31,6 +69,11 @@ class ReferenceBackend:
 
     def close(self) -> None:
         pass
+
+
+def _as_floats(part: Linear) -> tuple[torch.Tensor, torch.Tensor | None]:
+    weight = part.weight.dense() if isinstance(part.weight, Quantised) else part.weight.float()
+    return weight, None if part.bias is None else part.bias.float()
 
 
 class _SpanOps:
@@ -43,34 +86,63 @@ class _SpanOps:
         self.finite = True
         self.states = torch.empty(0)
 
-    def embed(self, table: Linear) -> torch.Tensor:
-        return table.weight[self._span.tokens]
+    def embed(self, table: Parts) -> torch.Tensor:
+        return table.weights[0][0][self._span.tokens]
 
-    def rms_norm(self, x: torch.Tensor, norm: Norm) -> torch.Tensor:
-        return functional.rms_norm(x, norm.weight.shape, norm.weight, norm.epsilon)
+    def embed_positions(self, table: Parts) -> torch.Tensor:
+        return table.weights[0][0][self._span.start : self._span.end]
 
-    def linear(self, x: torch.Tensor, matrix: Linear) -> torch.Tensor:
-        return functional.linear(x, matrix.weight, matrix.bias)
+    def scale(self, x: torch.Tensor, factor: float) -> torch.Tensor:
+        return x * factor
 
-    def add_linear(self, residual: torch.Tensor, x: torch.Tensor, matrix: Linear) -> torch.Tensor:
+    def add(self, residual: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+        return residual + x
+
+    def normalise(self, x: torch.Tensor, norm: Norm) -> torch.Tensor:
+        if norm.bias is None:
+            return functional.rms_norm(x, norm.weight.shape, norm.weight, norm.epsilon)
+        return functional.layer_norm(x, norm.weight.shape, norm.weight, norm.bias, norm.epsilon)
+
+    def linear(self, x: torch.Tensor, matrix: Parts) -> torch.Tensor:
+        out = torch.cat([functional.linear(x, *part) for part in matrix.weights], dim=-1)
+        change = matrix.adapters.get(self._span.adapter)
+        return out + x @ change.down.T @ change.up.T if change else out
+
+    def add_linear(self, residual: torch.Tensor, x: torch.Tensor, matrix: Parts) -> torch.Tensor:
         return residual + self.linear(x, matrix)
 
-    def gated_linear(self, x: torch.Tensor, matrix: Linear) -> torch.Tensor:
-        gate, up = self.linear(x, matrix).chunk(2, dim=-1)
-        return functional.silu(gate) * up
+    def activate(self, x: torch.Tensor, activation: Activation) -> torch.Tensor:
+        x, factor = x.chunk(2, dim=-1) if activation.gated else (x, torch.tensor(1.0))
+        return (functional.silu(x) if activation.kind == "silu" else functional.gelu(x, approximate="tanh")) * factor
+
+    def add_experts(
+        self, residual: torch.Tensor, x: torch.Tensor, scores: torch.Tensor, experts: Experts[Parts]
+    ) -> torch.Tensor:
+        shares, chosen = scores.softmax(1).topk(experts.active)
+        shares = shares / shares.sum(1, keepdim=True) if experts.renormalises else shares
+        for index, down in enumerate(experts.down.weights):
+            gate_up = self.linear(x, Parts([experts.gate.weights[index], experts.up.weights[index]]))
+            result = functional.linear(self.activate(gate_up, experts.activation), *down)
+            residual = residual + (shares * (chosen == index)).sum(1, keepdim=True) * result
+        return residual
 
     def attend(self, qkv: torch.Tensor, attention: Attention) -> torch.Tensor:
         span, layout = self._span, self._layout
         heads = qkv.unflatten(1, (-1, layout.head_dim))  # [rows, heads, head_dim]
         queries, keys, values = heads.split([attention.heads, layout.kv_heads, layout.kv_heads], dim=1)
         rotations = attention.rope.rotations(span.end)[span.start :, None]
-        queries = self._rotate(queries, attention.query_norm, rotations)
-        keys = self._rotate(keys, attention.key_norm, rotations)
+        query_norm, key_norm = attention.head_norms or (None, None)
+        queries, keys = self._rotate(queries, query_norm, rotations), self._rotate(keys, key_norm, rotations)
         keys, values = self._append(attention.layer, keys, values)
         distance = torch.arange(span.start, span.end)[:, None] - torch.arange(span.end)
         visible = (distance >= 0) & (distance < (attention.window or span.end))
         attended = functional.scaled_dot_product_attention(
-            queries.transpose(0, 1), keys.transpose(0, 1), values.transpose(0, 1), visible, enable_gqa=True
+            queries.transpose(0, 1),
+            keys.transpose(0, 1),
+            values.transpose(0, 1),
+            visible,
+            scale=attention.scale,
+            enable_gqa=True,
         )
         return attended.transpose(0, 1).flatten(1)
 
@@ -81,9 +153,10 @@ class _SpanOps:
         self.states = states
 
     def _rotate(self, x: torch.Tensor, norm: Norm | None, rotations: torch.Tensor) -> torch.Tensor:
-        low, high = (self.rms_norm(x, norm) if norm else x).chunk(2, dim=-1)
         cos, sin = rotations.chunk(2, dim=-1)
-        return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
+        pairs = cos.shape[-1]
+        low, high, still = (self.normalise(x, norm) if norm else x).tensor_split([pairs, 2 * pairs], dim=-1)
+        return torch.cat([low * cos - high * sin, high * cos + low * sin, still], dim=-1)
 
     def _append(self, layer: int, keys: torch.Tensor, values: torch.Tensor) -> list[torch.Tensor]:
         """Write the span's KV; return the whole sequence's, [tokens, kv_heads, head_dim]."""

@@ -1,23 +1,140 @@
-"""From a Transformers config to our own spec, one function for each `model_type`."""
+"""From a Transformers config to our own spec, one function for each `model_type`.
+
+Each also takes the longest context that will be served, which fixes RoPE's frequencies for good.
+"""
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from hicache.errors import ConfigError
-from hicache.kernels.interface import Rope
-from hicache.models.spec import ModelSpec
+from hicache.kernels.interface import Activation, Rope
+from hicache.models.spec import ExpertsSpec, ModelSpec, Names
 
-# The other kinds change their frequencies with the prompt's length, which would make KV stale.
-_FIXED_ROPE_SCALINGS = ("linear", "llama3", "yarn")
+Family = Callable[[Any, int], ModelSpec]
+
+_ROPE_SCALINGS = ("linear", "llama3", "yarn", "longrope", "dynamic")
+_ACTIVATIONS: dict[str, Literal["silu", "gelu"]] = {"silu": "silu", "gelu_new": "gelu", "gelu_pytorch_tanh": "gelu"}
 
 
-def _llama(config: Any) -> ModelSpec:
-    if config.hidden_act != "silu":
-        raise ConfigError(f"the activation {config.hidden_act!r} is not supported; 'silu' is")
+def _llama(config: Any, length: int) -> ModelSpec:
+    spec = _common(config, _rope(config, length), config.hidden_act)
+    return replace(spec, mlp_bias=getattr(config, "mlp_bias", False))
+
+
+def _mistral(config: Any, length: int) -> ModelSpec:
+    window = config.sliding_window
+    return replace(_llama(config, length), windows=(window,) * config.num_hidden_layers if window else ())
+
+
+def _mixtral(config: Any, length: int) -> ModelSpec:
+    experts = ExpertsSpec(config.num_local_experts, config.num_experts_per_tok, config.intermediate_size, True)
+    names = Names(mlp="block_sparse_moe", mlp_inputs=("w1", "w3"), mlp_output="w2")
+    return replace(_mistral(config, length), experts=experts, names=names)
+
+
+def _phi3(config: Any, length: int) -> ModelSpec:
+    return replace(_mistral(config, length), names=Names(qkv=("qkv_proj",), mlp_inputs=("gate_up_proj",)))
+
+
+def _qwen2(config: Any, length: int) -> ModelSpec:
+    return replace(_llama(config, length), qkv_bias=True, windows=_windows(config))
+
+
+def _qwen3(config: Any, length: int) -> ModelSpec:
+    return replace(_llama(config, length), qk_norm=True, windows=_windows(config))
+
+
+def _qwen3_moe(config: Any, length: int) -> ModelSpec:
+    layers = range(config.num_hidden_layers)
+    dense = tuple(
+        index for index in layers if index in config.mlp_only_layers or (index + 1) % config.decoder_sparse_step
+    )
+    experts = ExpertsSpec(
+        config.num_experts, config.num_experts_per_tok, config.moe_intermediate_size, config.norm_topk_prob, dense
+    )
+    return replace(_mistral(config, length), qk_norm=True, experts=experts)
+
+
+def _gemma3(config: Any, length: int) -> ModelSpec:
+    _refuse(config, "final_logit_softcapping", "attn_logit_softcapping", "use_bidirectional_attention")
+    return replace(
+        _common(config, _rope(config, length, "full_attention"), config.hidden_activation),
+        qk_norm=True,
+        windows=_windows(config),
+        window_rope=_rope(config, length, "sliding_attention"),
+        attention_scale=config.query_pre_attn_scalar**-0.5,
+        embedding_scale=config.hidden_size**0.5,
+        norm="rms_from_one",
+        names=Names(
+            attention_norms=("input_layernorm", "post_attention_layernorm"),
+            mlp_norms=("pre_feedforward_layernorm", "post_feedforward_layernorm"),
+        ),
+    )
+
+
+def _gpt2(config: Any, _length: int) -> ModelSpec:
+    _refuse(config, "scale_attn_by_inverse_layer_idx", "add_cross_attention")
+    return ModelSpec(
+        vocab_size=config.vocab_size,
+        hidden_size=config.n_embd,
+        mlp_size=config.n_inner or 4 * config.n_embd,
+        layers=config.n_layer,
+        heads=config.n_head,
+        kv_heads=config.n_head,
+        head_dim=config.n_embd // config.n_head,
+        norm_epsilon=config.layer_norm_epsilon,
+        rope=Rope((0.0,)),  # turns nothing
+        tied_embeddings=config.tie_word_embeddings,
+        qkv_bias=True,
+        attention_output_bias=True,
+        mlp_bias=True,
+        attention_scale=None if config.scale_attn_weights else 1.0,
+        learned_positions=config.n_positions,
+        norm="layer",
+        activation=_activation(config.activation_function, gated=False),
+        names=Names(
+            root="transformer",
+            embedding="wte",
+            positions="wpe",
+            layers="h",
+            final_norm="ln_f",
+            attention_norms=("ln_1",),
+            mlp_norms=("ln_2",),
+            attention="attn",
+            qkv=("c_attn",),
+            attention_output="c_proj",
+            mlp_inputs=("c_fc",),
+            mlp_output="c_proj",
+            transposed=True,
+        ),
+    )
+
+
+FAMILIES: dict[str, Family] = {
+    "gemma3_text": _gemma3,
+    "gpt2": _gpt2,
+    "llama": _llama,
+    "mistral": _mistral,
+    "mixtral": _mixtral,
+    "phi3": _phi3,
+    "qwen2": _qwen2,
+    "qwen3": _qwen3,
+    "qwen3_moe": _qwen3_moe,
+}
+
+
+def family(model_type: str | None) -> Family:
+    if model_type not in FAMILIES:
+        raise ConfigError(f"the architecture {model_type!r} is not supported; these are: {', '.join(FAMILIES)}")
+    return FAMILIES[model_type]
+
+
+def _common(config: Any, rope: Rope, activation: str) -> ModelSpec:
+    attention_bias = getattr(config, "attention_bias", False)
     return ModelSpec(
         vocab_size=config.vocab_size,
         hidden_size=config.hidden_size,
@@ -25,35 +142,45 @@ def _llama(config: Any) -> ModelSpec:
         layers=config.num_hidden_layers,
         heads=config.num_attention_heads,
         kv_heads=config.num_key_value_heads,
-        head_dim=config.head_dim,
+        head_dim=_head_dim(config),
         norm_epsilon=config.rms_norm_eps,
-        rope=_rope(config),
+        rope=rope,
         tied_embeddings=config.tie_word_embeddings,
-        attention_bias=config.attention_bias,
-        mlp_bias=getattr(config, "mlp_bias", False),
+        qkv_bias=attention_bias,
+        attention_output_bias=attention_bias,
+        activation=_activation(activation, gated=True),
     )
 
 
-def _qwen3(config: Any) -> ModelSpec:
+def _head_dim(config: Any) -> int:
+    return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+
+
+def _windows(config: Any) -> tuple[int | None, ...]:
     windows = tuple(config.sliding_window if kind == "sliding_attention" else None for kind in config.layer_types)
-    return replace(_llama(config), qk_norm=True, windows=windows if any(windows) else ())
+    return windows if any(windows) else ()
 
 
-FAMILIES: dict[str, Callable[[Any], ModelSpec]] = {"llama": _llama, "qwen3": _qwen3}
+def _activation(name: str, gated: bool) -> Activation:
+    if name not in _ACTIVATIONS:
+        raise ConfigError(f"the activation {name!r} is not supported; these are: {', '.join(_ACTIVATIONS)}")
+    return Activation(_ACTIVATIONS[name], gated)
 
 
-def family(model_type: str | None) -> Callable[[Any], ModelSpec]:
-    if model_type not in FAMILIES:
-        raise ConfigError(f"the architecture {model_type!r} is not supported; these are: {', '.join(FAMILIES)}")
-    return FAMILIES[model_type]
+def _refuse(config: Any, *settings: str) -> None:
+    for setting in settings:
+        if getattr(config, setting, None):
+            raise ConfigError(f"{config.model_type} with {setting} is not supported")
 
 
-def _rope(config: Any) -> Rope:
-    kind = config.rope_parameters["rope_type"]
+def _rope(config: Any, length: int, layer_type: str | None = None) -> Rope:
+    parameters = config.rope_parameters[layer_type] if layer_type else config.rope_parameters
+    kind = parameters["rope_type"]
     if kind == "default":
-        exponents = torch.arange(0, config.head_dim, 2, dtype=torch.float32) / config.head_dim
-        return Rope(tuple((1.0 / config.rope_parameters["rope_theta"] ** exponents).tolist()))
-    if kind not in _FIXED_ROPE_SCALINGS:
-        raise ConfigError(f"RoPE scaling {kind!r} is not supported; these are: {', '.join(_FIXED_ROPE_SCALINGS)}")
-    frequencies, magnitude = ROPE_INIT_FUNCTIONS[kind](config)
+        turning = int(_head_dim(config) * parameters.get("partial_rotary_factor", 1.0))
+        exponents = torch.arange(0, turning, 2, dtype=torch.float32) / turning
+        return Rope(tuple((1.0 / parameters["rope_theta"] ** exponents).tolist()))
+    if kind not in _ROPE_SCALINGS:
+        raise ConfigError(f"RoPE scaling {kind!r} is not supported; these are: {', '.join(_ROPE_SCALINGS)}")
+    frequencies, magnitude = ROPE_INIT_FUNCTIONS[kind](config, seq_len=length, layer_type=layer_type)
     return Rope(tuple(frequencies.tolist()), float(magnitude))

@@ -118,15 +118,14 @@ class TieredCache:
         """Pages for a whole prompt, with its cached part on the way. None means not yet."""
         own_count = math.ceil(token_count / self.page_size) - len(match.on_device)
         newly_held = sum(not node.users for node in match.on_device)
-        if (left_over := self.spare_pages - own_count - newly_held - headroom_pages) < 0:
+        if own_count + newly_held + headroom_pages > self.spare_pages:
             return None
         if any(map(self.placement.is_in_transit, match.on_host)):
             return None
         matched = match.on_device + match.on_host
-        copied = [partial[0]] if (partial := match.part_of_page()) else []
-        self._touch(copied, uses=0)
-        keep = {*matched, *(copied if left_over else ())}
-        if (own_pages := self._allocate(own_count, headroom_pages, keep)) is None:
+        if partial := match.part_of_page():
+            self._touch([partial[0]], uses=0)  # so that it is the last to be evicted below
+        if (own_pages := self._allocate(own_count, headroom_pages, keep=set(matched))) is None:
             return None
 
         self._hold(match.on_device, match.caching)

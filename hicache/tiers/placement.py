@@ -131,7 +131,6 @@ class Placement:
                     self._store(node)
                 self.device.discard(node)
             else:
-                self.host_traffic.dropped_writes += 1
                 self.drop(node)
 
     def drop(self, node: Node) -> None:
@@ -189,6 +188,7 @@ class Placement:
                 host.discard(victim)
             else:
                 self.drop(victim)
+        self.host_traffic.dropped_writes += len(nodes[host.pool.free_pages :])
         if not (nodes := nodes[: host.pool.free_pages]):
             return
         for node, page in zip(nodes, host.pool.allocate(len(nodes)), strict=True):

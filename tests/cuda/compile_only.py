@@ -17,25 +17,37 @@ from hicache.kernels.cuda import pages
 from hicache.kernels.cuda.backend import CudaBackend
 from hicache.kernels.interface import Span, StepLimits
 from hicache.layout import PageLayout
-from hicache.loader.dummy import DummySource
+from hicache.loader.dummy import DummyCheckpoint
 from hicache.models.decoder import Decoder
 from hicache.models.families import family
 from hicache.models.shapes import SHAPES
 from tests.cuda.interpreted import InterpretedDevice
+from tests.kernels import harness
 
 
 def launch_everything(shape, dtype, kv_dtype, **changes):
-    spec = family(shape["model_type"])(AutoConfig.for_model(**shape))
+    spec = family(shape["model_type"])(AutoConfig.for_model(**shape), 16)
     spec = replace(spec, layers=1, vocab_size=16, hidden_size=256, mlp_size=64, **changes)
     layout, device = PageLayout(1, spec.kv_heads, spec.head_dim, 16, kv_dtype), InterpretedDevice()
     backend, pool = CudaBackend(device, dtype), pages.allocate_pool(layout, 1, "cpu")
-    decoder = Decoder(spec, DummySource(dtype, "cpu", ""), backend)
+    decoder = Decoder(spec, DummyCheckpoint(dtype, "cpu", ""), backend)
     for device.multiprocessors in (1, 132):  # attention whole, and split
         step = backend.prepare(decoder, layout, pool, StepLimits(16, 4, 16))
         step([Span([0], 0, [0], True), Span([0, 0], 0, [0], True)])
     host, pairs = torch.empty(1, layout.page_bytes, dtype=torch.uint8), torch.zeros(1, 2, dtype=torch.int32)
     for to_device in (True, False):
         pages.move(pool, layout, host, pairs, range(1), to_device)
+
+
+def launch_cases(dtype):
+    """Between them, these take every branch of the kernels that the two shapes leave out."""
+    for name in ("Q5_K", "table", "e4m3", "experts", "rowwise"):
+        case, backend = harness.CASES[name], CudaBackend(InterpretedDevice(), dtype)
+        layout = case.layout(dtype)
+        step = backend.prepare(case.forward(backend), layout, pages.allocate_pool(layout, 1, "cpu"), harness.LIMITS)
+        if name == "e4m3":
+            step(harness.single_rows(64))  # the tallest tile
+            step(harness.single_rows(65))
 
 
 def main(capability):
@@ -55,6 +67,8 @@ def main(capability):
         launch_everything(SHAPES["Llama-3.1-8B"], dtype, dtype)
         launch_everything(SHAPES["Llama-3.1-8B"], dtype, torch.int8)
         launch_everything(SHAPES["Qwen3-0.6B"], dtype, dtype, windows=(100,), heads=24, head_dim=80)
+    if capability == 80:  # once is enough, on the card with the least shared memory
+        launch_cases(torch.bfloat16)
     print(json.dumps(shared_bytes))
 
 

@@ -70,9 +70,9 @@ def test_the_pool_is_sized_from_free_memory(start_gpu, device):
 
 @pytest.mark.parametrize(
     ("broken", "cause"),
-    [(lambda gate_up: gate_up.chunk(2, 1)[1], "wrong results"), (lambda _: 1 / 0, "do not run .*division by zero")],
+    [(lambda gate_up, _: gate_up.chunk(2, 1)[1], "wrong results"), (lambda *_: 1 / 0, "do not run .*division by zero")],
 )
 def test_a_broken_kernel_stops_the_start(start_gpu, monkeypatch, broken, cause):
-    monkeypatch.setattr(rowwise, "silu_gate", broken)
+    monkeypatch.setattr(rowwise, "activate", broken)
     with pytest.raises(ConfigError, match=cause):
         start_gpu()

@@ -5,7 +5,7 @@ import torch
 
 from hicache.kernels.cuda.backend import CudaBackend
 from hicache.kernels.cuda.pages import allocate_pool
-from hicache.kernels.interface import Norm
+from hicache.kernels.interface import Activation, Norm
 from hicache.kernels.reference import ReferenceBackend
 from hicache.layout import PageLayout
 from hicache.tiers import cuda
@@ -42,14 +42,22 @@ class Pair:
 
 
 def test_norm_activation_and_projections(device, dtype):
-    norm = Norm(random_tensor(WIDTH, seed=2), 0.25)
-
     def build(backend):
-        gate_up = backend.pack_gated(projection(1100, 2), projection(1100, 3))
+        norm = Norm(backend.place(random_tensor(WIDTH, seed=2)), 0.25)
+        gate_up = backend.pack(projection(1100, 2), projection(1100, 3))
         down = backend.pack(projection(WIDTH, 4, inputs=1100))
-        return lambda ops, x: ops.add_linear(x, ops.gated_linear(ops.rms_norm(x, norm), gate_up), down)
+        return lambda ops, x: ops.add_linear(
+            x, ops.activate(ops.linear(ops.normalise(x, norm), gate_up), Activation()), down
+        )
 
     Pair(device, dtype, harness.Case(WIDTH, build)).check(single_rows(7))
+
+
+@pytest.mark.parametrize("name", harness.CASES)
+def test_codes_experts_and_adapters(device, dtype, name):
+    pair = Pair(device, dtype, harness.CASES[name])
+    for count in (7, 70):  # few rows and many take different kernels
+        pair.check(single_rows(count, harness.ADAPTER_ROWS))
 
 
 SHAPES = [
@@ -57,7 +65,7 @@ SHAPES = [
     {"window": 40},
     {"int8": True, "page_size": 32, "heads": 2},
     {"heads": 8, "head_dim": 128, "page_size": 48, "qk_norm": True},
-    {"heads": 3, "kv_heads": 3, "head_dim": 20, "qk_norm": True},
+    {"heads": 3, "kv_heads": 3, "head_dim": 20, "qk_norm": True, "still": 6, "scale": 0.1},
 ]
 
 

@@ -102,11 +102,3 @@ def test_the_store_learns_to_keep_a_favourite_among_one_offs(start, policy, cach
     for seed in range(200, 207):
         engine.warm(random_tokens(33, seed))
     assert engine.lookup(random_tokens(33, 0)).cached_tokens == cached_tokens
-
-
-def test_making_room_for_a_turn_spares_the_part_of_a_page_that_it_continues(start):
-    engine = start(storage="none", device_cache_size=12 * PAGE_BYTES)
-    for seed in range(120):  # teaches it that pages used once are worth less than any other
-        engine.warm(random_tokens(33, seed if seed % 2 else seed % 8))
-    engine.warm(OTHERS[0][:24])
-    assert engine.warm(OTHERS[0][:80]).cached_tokens == 24

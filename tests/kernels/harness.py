@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 import torch
 
-from hicache.kernels.interface import Attention, Linear, Norm, Rope, Span, StepLimits
+from hicache.kernels.forms import Codes, Quantised
+from hicache.kernels.interface import Activation, Attention, Experts, Linear, LowRank, Norm, Rope, Span, StepLimits
 from hicache.layout import PageLayout
 
 LIMITS = StepLimits(tokens=320, sequences=320, context_tokens=1024)
@@ -21,7 +22,7 @@ class Case:
 
     width: int
     build: Callable
-    table: torch.Tensor | None = None
+    table: torch.Tensor | Quantised | None = None
     kv_heads: int = 1
     head_dim: int = 16
     page_size: int = 16
@@ -36,11 +37,26 @@ class Case:
         return lambda ops: ops.last_rows(body(ops, ops.embed(table)))
 
 
-def attention_case(heads=6, kv_heads=2, head_dim=64, page_size=16, qk_norm=False, window=None, table=None, int8=False):
-    rope = Rope(tuple(1000 ** (-2 * k / head_dim) for k in range(head_dim // 2)), magnitude=1.1)
-    norms = [Norm(random_tensor(head_dim, seed=seed), 1e-3) for seed in (4, 5) if qk_norm]
-    attention, width = Attention(1, heads, rope, window, *norms), (heads + 2 * kv_heads) * head_dim
-    return Case(width, lambda _: lambda ops, x: ops.attend(x, attention), table, kv_heads, head_dim, page_size, int8)
+def attention_case(
+    heads=6,
+    kv_heads=2,
+    head_dim=64,
+    page_size=16,
+    qk_norm=False,
+    window=None,
+    table=None,
+    int8=False,
+    still=0,
+    scale=None,
+):
+    rope = Rope(tuple(1000 ** (-2 * k / head_dim) for k in range((head_dim - still) // 2)), magnitude=1.1)
+
+    def build(backend):
+        norms = tuple(Norm(backend.place(random_tensor(head_dim, seed=seed)), 1e-3) for seed in (4, 5) if qk_norm)
+        attention = Attention(1, heads, rope, window, norms or None, scale)
+        return lambda ops, x: ops.attend(x, attention)
+
+    return Case((heads + 2 * kv_heads) * head_dim, build, table, kv_heads, head_dim, page_size, int8)
 
 
 def bind(backend, case):
@@ -68,8 +84,8 @@ def projection(outputs, seed, dtype=torch.bfloat16, scale=0.2, inputs=WIDTH):
     return Linear(scale * random_tensor(outputs, inputs, seed=seed, dtype=dtype), random_tensor(outputs, seed=seed))
 
 
-def single_rows(count):
-    return [Span([row % TOKENS], 0, [0], True) for row in range(count)]
+def single_rows(count, adapters=(None,)):
+    return [Span([row % TOKENS], 0, [0], True, adapters[row % len(adapters)]) for row in range(count)]
 
 
 def sequence(length, seed):
@@ -80,3 +96,101 @@ def sequence(length, seed):
 
 def span(tokens, pages, start, end):
     return Span(tokens[start:end], start, pages, True)
+
+
+CODED_WIDTH = 256
+HALF, SMALL = torch.float16, torch.int8
+# Between them, every branch of the kernel template. Each is bits, levels, scales and offsets.
+CODE_FORMATS = {
+    "Q8_0": (8, "signed", [(HALF, 32)], []),
+    "Q5_K": (5, "unsigned", [(HALF, 256), (SMALL, 32)], [(HALF, 256), (SMALL, 32)]),
+    "half blocks": (3, "signed", [(torch.bfloat16, 16)], [(torch.float32, 16)]),
+    "table": (4, tuple(random_tensor(16, seed=0).tolist()), [(torch.float32, 64)], []),
+    "e4m3": (8, "e4m3", [(torch.float32, 256)], []),
+}
+
+
+def coded_weight(name, outputs, seed, order=None):
+    bits, levels, *kinds = CODE_FORMATS[name]
+    generator = torch.Generator().manual_seed(seed)
+    codes = torch.randint(1 << bits, (CODED_WIDTH, outputs), generator=generator, dtype=torch.uint8)
+    codes[codes % 128 == 127] = 1  # which e4m3 reads as NaN
+
+    def factor(dtype, span):
+        values = torch.randn(CODED_WIDTH // span, outputs, generator=generator)
+        return (values * (2 if dtype == SMALL else 2.0 ** -(bits + 2))).to(dtype)
+
+    factors = [[factor(*one) for one in kind] for kind in kinds]
+
+    def decode(rows):
+        return Codes(codes[:, rows], *(tuple(values[:, rows] for values in kind) for kind in factors))
+
+    return Quantised((outputs, CODED_WIDTH), bits, levels, decode, order)
+
+
+def coded_case(name):
+    """Coded embeddings, then parts that differ in form or order and so take a call each."""
+
+    def build(backend):
+        order = torch.randperm(CODED_WIDTH, generator=torch.Generator().manual_seed(0))
+        parts = [
+            Linear(coded_weight(name, outputs, outputs), random_tensor(outputs, seed=2)) for outputs in (32, 37, 5)
+        ]
+        matrix = backend.pack(*parts, Linear(coded_weight(name, 9, 3, order)))
+        return lambda ops, x: ops.add_linear(ops.linear(x, matrix), x, matrix)
+
+    return Case(CODED_WIDTH, build, coded_weight(name, TOKENS, 1))
+
+
+def experts_case(renormalises):
+    def build(backend):
+        def stack(outputs, inputs, seed):
+            weights = [projection(outputs, seed + index, inputs=inputs, scale=0.1).weight for index in range(5)]
+            return backend.pack_experts([Linear(weight) for weight in weights])
+
+        router = backend.pack(projection(5, 2))
+        experts = Experts(
+            stack(WIDTH, WIDTH, 10), stack(WIDTH, WIDTH, 20), stack(WIDTH, WIDTH, 30), Activation(), 2, renormalises
+        )
+        return lambda ops, x: ops.add_experts(x, x, ops.linear(x, router), experts)
+
+    return Case(WIDTH, build)
+
+
+def adapters_case():
+    """Slots 1 and 5 hold adapters, and slot 2 has been cleared."""
+
+    def build(backend):
+        matrix = backend.pack(projection(101, 2))
+        for slot, rank in [(1, 3), (2, 8), (5, 40)]:
+            factors = random_tensor(rank, WIDTH, seed=slot), random_tensor(101, rank, seed=slot)
+            backend.adapt(matrix, slot, LowRank(*(0.2 * factor for factor in factors)))
+        backend.adapt(matrix, 2, None)
+        return lambda ops, x: ops.linear(x, matrix)
+
+    return Case(WIDTH, build)
+
+
+def rowwise_case():
+    """The operations that only GPT-2 and Gemma use."""
+
+    def build(backend):
+        norm = Norm(backend.place(random_tensor(WIDTH, seed=2)), 0.25, backend.place(random_tensor(WIDTH, seed=3)))
+        positions = backend.pack(Linear(3 + random_tensor(8, WIDTH, seed=4)))
+
+        def body(ops, x):
+            x = ops.add(ops.scale(x, 1.5), ops.embed_positions(positions))
+            return ops.activate(ops.normalise(x, norm), Activation("gelu", gated=False))
+
+        return body
+
+    return Case(WIDTH, build)
+
+
+ADAPTER_ROWS = (None, 1, 1, 5, 2, None, 5)
+CASES = {name: coded_case(name) for name in CODE_FORMATS} | {
+    "experts": experts_case(renormalises=False),
+    "renormalised experts": experts_case(renormalises=True),
+    "adapters": adapters_case(),
+    "rowwise": rowwise_case(),
+}

@@ -1,12 +1,15 @@
 import random
+from dataclasses import replace
 
 import pytest
 import torch
 
 from hicache.kernels.cpu.backend import CpuBackend
-from hicache.kernels.interface import Norm
+from hicache.kernels.interface import Activation, Norm
 from hicache.kernels.reference import ReferenceBackend
 from tests.kernels.harness import (
+    ADAPTER_ROWS,
+    CASES,
     TOKENS,
     WIDTH,
     Case,
@@ -51,15 +54,33 @@ def test_matmul_onto_residual():
 @pytest.mark.parametrize("gate_scale", [0.25, 32])
 def test_gated_activation(gate_scale):
     def build(backend):
-        matrix = backend.pack_gated(projection(75, 2, scale=gate_scale), projection(75, 3, scale=2**-7))
-        return lambda ops, x: ops.gated_linear(x, matrix)
+        matrix = backend.pack(projection(75, 2, scale=gate_scale), projection(75, 3, scale=2**-7))
+        return lambda ops, x: ops.activate(ops.linear(x, matrix), Activation())
 
     assert_like_reference(build)
 
 
+@pytest.mark.parametrize("name", CASES)
+def test_codes_experts_and_adapters(name):
+    (step, _), (reference, _) = (bind(backend, CASES[name]) for backend in (CpuBackend(threads=3), ReferenceBackend()))
+    spans = single_rows(300, ADAPTER_ROWS)
+    largest, expected = step(spans).logits.clone(), reference(spans).logits
+    assert ((largest - expected).norm(dim=1) / expected.norm(dim=1)).max() < 1e-4
+    for count in (1, 2, 3, 5, 11, 12, 31):
+        assert torch.equal(step(spans[:count]).logits, largest[:count]), "a row depends on its batch"
+
+
+@pytest.mark.parametrize("value", [float("nan"), float("inf")])
+def test_integer_products_pass_on_what_is_not_finite(value):
+    table = random_tensor(TOKENS, CASES["Q8_0"].width, seed=1)
+    table[1, 40] = value
+    step, _ = bind(CpuBackend(threads=1), replace(CASES["Q8_0"], table=table))
+    assert step(single_rows(3)).logits.isfinite().sum(1).tolist() == [83, 0, 83]
+
+
 def test_rms_norm():
     norm = Norm(random_tensor(WIDTH, seed=2), 0.25)
-    assert_like_reference(lambda backend: lambda ops, x: ops.rms_norm(x, norm))
+    assert_like_reference(lambda backend: lambda ops, x: ops.normalise(x, norm))
 
 
 def bind_attention(backend, **shape):
@@ -75,7 +96,7 @@ def bind_attention(backend, **shape):
         {"window": 100},
         {"window": 300},
         {"page_size": 48, "qk_norm": True},
-        {"heads": 3, "kv_heads": 3, "head_dim": 20, "qk_norm": True},
+        {"heads": 3, "kv_heads": 3, "head_dim": 20, "qk_norm": True, "still": 6, "scale": 0.1},
     ],
     ids=str,
 )

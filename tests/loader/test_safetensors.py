@@ -21,7 +21,7 @@ def edit_config(folder, old, new):
         (lambda folder: first_shard(folder).unlink(), r"model-00001-of-\d+.safetensors is missing"),
         (lambda folder: os.truncate(first_shard(folder), 5000), "not a whole safetensors file"),
         (lambda folder: (folder / "config.json").unlink(), "cannot read .*config.json"),
-        (lambda folder: edit_config(folder, ": 200", ": 300"), r"\[200, 96\], but config.json implies \[300, 96\]"),
+        (lambda folder: edit_config(folder, ": 200", ": 300"), r"\[200, 96\], but the config implies \[300, 96\]"),
         (lambda folder: edit_config(folder, '_layers": 3', '_layers": 4'), "lacks the tensor model.layers.3"),
         (lambda folder: (folder / "tokenizer.json").unlink(), "tokenizer"),
     ],

@@ -1,5 +1,5 @@
 import math
-from unittest.mock import MagicMock, Mock
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -42,8 +42,7 @@ def test_a_tiny_checkpoint_matches_transformers(start, tmp_path, name):
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [
-        ({"model_type": "gemma"}, "'gemma' is not supported; these are: llama"),
-        ({"rope_parameters": {"rope_type": "dynamic", "rope_theta": 10000.0, "factor": 2.0}}, "'dynamic'"),
+        ({"model_type": "gemma"}, "'gemma' is not supported; these are: .*llama"),
         ({"hidden_act": "gelu"}, "'gelu'"),
     ],
 )
@@ -55,10 +54,11 @@ def test_what_we_lack_is_refused_by_name(start, tmp_path, settings, cause):
 @pytest.mark.parametrize(("name", "parameters"), [("Llama-3.1-8B", 8_030_261_248), ("Qwen3-0.6B", 596_049_920)])
 def test_built_in_shapes_have_the_published_sizes(name, parameters):
     spec = ModelInfo.load(ModelConfig(model=name, load_format="dummy")).spec
-    tensors = MagicMock(read=Mock(side_effect=lambda _, shape: torch.empty(shape, device="meta")))
-    Decoder(spec, tensors, ReferenceBackend())
-    sizes = [math.prod(call.args[1]) for call in tensors.read.call_args_list]
-    assert sum(sizes) == parameters
+    tensors = Mock(has=lambda _: False, vector=lambda _m, _k, size: torch.empty(size))
+    tensors.weight = lambda _m, shape, _t: torch.empty(shape, device="meta")
+    modules = Decoder(spec, tensors, ReferenceBackend()).modules
+    sizes = [math.prod(placed.module.shape) for placed in modules.linears.values()]
+    assert sum(sizes) + sum(len(module.norm.weight) for module in modules.norms.values()) == parameters
 
 
 @pytest.mark.parametrize("missing", [None, "model.embed_tokens.weight"])

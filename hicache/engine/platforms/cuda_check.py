@@ -11,7 +11,7 @@ from hicache.kernels.cuda.device import CudaDevice
 from hicache.kernels.interface import Span, StepLimits
 from hicache.kernels.reference import ReferenceBackend
 from hicache.layout import PageLayout, ceil_div
-from hicache.loader.dummy import DummySource
+from hicache.loader.dummy import DummyCheckpoint
 from hicache.models.decoder import Decoder
 from hicache.models.spec import ModelSpec
 from hicache.tiers.cuda import CudaPages, PinnedPages
@@ -45,12 +45,14 @@ def _worst_error(
 ) -> float:
     """Prefill, a round trip through the host, and decode, on a small layer of each kind that the model has."""
     windows = tuple(dict.fromkeys(spec.windows))
+    experts = spec.experts and replace(spec.experts, count=2, active=2, mlp_size=_SMALL, dense_layers=())
+    spec = replace(spec, vocab_size=_SMALL, hidden_size=_SMALL, mlp_size=_SMALL, experts=experts)
     spec = replace(
-        spec, layers=len(windows) or 1, windows=windows, vocab_size=_SMALL, hidden_size=_SMALL, mlp_size=_SMALL
+        spec, layers=len(windows) or 1, windows=windows, learned_positions=spec.learned_positions and _TOKENS
     )
     layout = replace(layout, layers=spec.layers)
     limits, count = StepLimits(_TOKENS, 2, _TOKENS), ceil_div(_TOKENS, layout.page_size)
-    tensors = DummySource(backend.kv_dtype, torch.device("cpu"), "CPU")
+    tensors = DummyCheckpoint(backend.kv_dtype, torch.device("cpu"), "CPU")
 
     reference_backend = ReferenceBackend(backend.kv_dtype)
     reference_pages = torch.zeros(2 * count, layout.page_bytes, dtype=torch.uint8)

@@ -6,12 +6,15 @@ from itertools import accumulate
 import numpy as np
 
 from hicache.kernels.cpu.attention import ITEM_WORDS, SEGMENT_BLOCKS, SEGMENT_TOKENS
+from hicache.kernels.cpu.matmul import RUN_WORDS
 from hicache.kernels.interface import Span, StepLimits
+from hicache.kernels.packed import adapter_runs
 from hicache.layout import BLOCK_TOKENS, PageLayout, ceil_div
 
-TOKEN_AXIS, OUTPUT_AXIS, ITEM_AXIS = range(3)
+TOKEN_AXIS, OUTPUT_AXIS, ITEM_AXIS, ADAPTER_AXIS = range(4)
 
 _ITEM_ROWS = 32  # a longer span is shared out among threads by rows, a shorter one by segments
+_ADAPTER_RUN_ROWS = 48
 _SPLIT_SLOTS = 4096  # room for the partials of spans that are shared out by segments
 
 
@@ -23,11 +26,12 @@ class Batch:
         self.max_slots = limits.tokens + _SPLIT_SLOTS
         table_blocks = ceil_div(limits.context_tokens, layout.page_size) * len(self._block_offsets)
 
-        self.extents = np.zeros(3, np.int64)
+        self.extents = np.zeros(4, np.int64)
         self.tokens, self.positions, self.row_blocks, self.overflowed = np.zeros((4, limits.tokens), np.int64)
         self.row_slots = np.zeros(limits.tokens + 1, np.int64)
         self.output_rows = np.zeros(limits.logit_rows, np.int64)
         self.items = np.zeros((self.max_slots, ITEM_WORDS), np.int64)
+        self.adapter_runs = np.zeros((limits.tokens, RUN_WORDS), np.int64)
         # Where each block starts in the pool. Prefetching reads one segment past the end.
         self.tables = np.zeros(limits.sequences * table_blocks + SEGMENT_BLOCKS, np.int64)
 
@@ -41,13 +45,15 @@ class Batch:
         table_starts = self._fill_rows(ordered, rows)
         items = self._plan_attention(ordered, rows, table_starts)
         self.items[: len(items)] = items
+        if runs := adapter_runs(ordered, _ADAPTER_RUN_ROWS):
+            self.adapter_runs[: len(runs)] = runs
 
         rows = [span_rows for _, span_rows in sorted(zip(order, rows, strict=True))]
         outputs = [
             row for span, own in zip(spans, rows, strict=True) for row in range(own.stop - span.logit_rows, own.stop)
         ]
         self.output_rows[: len(outputs)] = outputs
-        self.extents[:] = sum(len(span.tokens) for span in spans), len(outputs), len(items)
+        self.extents[:] = sum(len(span.tokens) for span in spans), len(outputs), len(items), len(runs)
         self.overflowed[:] = 0
         return rows
 

@@ -1,95 +1,46 @@
 """Matrix products on weights that stay as narrow as the checkpoint's and widen in registers.
 
-Weights are packed into panels of TILE_WIDTH outputs, [panels, inputs, TILE_WIDTH], so that a
-product reads memory front to back. Each output is one chain of fused multiply-adds.
+With plain floats each output is one chain of fused multiply-adds; `coded.py` has the other forms.
 """
 
-import math
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
-import torch
 from numba.extending import overload
-from torch.nn import functional
 
-from hicache.kernels.cpu.pointers import BFLOAT16, Pointer, prefetch, stack_floats, subroutine
+from hicache.kernels.cpu import coded
+from hicache.kernels.cpu.pointers import BFLOAT16, Pointer, at_address, prefetch, stack_floats
 from hicache.kernels.cpu.simd import (
     TILE_HEIGHT,
     TILE_WIDTH,
     Floats,
     add_outer,
-    exp2,
     load_pairs,
     load_tile,
-    maximum,
     store,
     store_tile,
     tiled,
 )
-from hicache.kernels.interface import Linear
-from hicache.layout import ceil_div
-from hicache.system import reserve_memory
+from hicache.kernels.forms import BLOCK_INPUTS
+from hicache.kernels.packed import BIAS_ADDRESS, INPUTS, OUTPUTS, TABLE_WORDS, WEIGHTS_ADDRESS
 
-OVERWRITE, ACCUMULATE, GATE = range(3)  # what a product does with its result
+MAX_GROUP_ROWS = 264
 
-_HALF_WIDTH = TILE_WIDTH // 2
-_MAX_GROUP_ROWS = 264
-_SUMS_FLOATS = _MAX_GROUP_ROWS * TILE_WIDTH
+# A run: consecutive rows, at most MAX_GROUP_ROWS, and which of a table's matrices multiplies them.
+RUN_WORDS = 3
+FIRST_ROW, ROW_COUNT, MATRIX = range(RUN_WORDS)
+
+_SUMS_FLOATS = MAX_GROUP_ROWS * TILE_WIDTH
+_BLOCK_FLOATS = BLOCK_INPUTS * TILE_WIDTH
 _GROUP_BYTES = 640 << 10  # the activations that one task rereads should stay in L2
 _PREFETCH_ELEMENTS = 2048
-_ARENA_BYTES = 256 << 20
-_LOG2_E = math.log2(math.e)
+_PREFETCH_BYTES = 4096
+_CACHE_LINE_BYTES = 64
 
 
-@dataclass(frozen=True)
-class Panels:
-    weights: torch.Tensor  # [panels, inputs, TILE_WIDTH]
-    bias: torch.Tensor  # [panels * TILE_WIDTH], float32
-    outputs: int
-
-    @property
-    def inputs(self) -> int:
-        return self.weights.shape[1]
-
-    @property
-    def group_rows(self) -> int:
-        """How many rows one task multiplies by one panel."""
-        tiles = max(4, _GROUP_BYTES // (4 * self.inputs * TILE_HEIGHT))
-        return min(tiles * TILE_HEIGHT, _MAX_GROUP_ROWS)
-
-
-class Packer:
-    """Packs matrices one after another into huge pages, in the order that a step reads them."""
-
-    def __init__(self) -> None:
-        self._arena = torch.empty(0, dtype=torch.uint8)
-
-    def pack(self, *parts: Linear) -> Panels:
-        """With two parts, each panel holds the same outputs of both: the gate's, then the other's."""
-        outputs, inputs = parts[0].weight.shape
-        width = TILE_WIDTH // len(parts)
-        dtype = parts[0].weight.dtype
-        weights = self._allocate(dtype, ceil_div(outputs, width), inputs, TILE_WIDTH)
-        bias = torch.zeros(len(weights), TILE_WIDTH)
-        # [panels, inputs, 2, half]; bfloat16 is interleaved for `load_pairs`.
-        halves = weights.unflatten(2, (-1, 2)).mT if dtype == torch.bfloat16 else weights.unflatten(2, (2, -1))
-        for part, target, bias_target in zip(
-            parts, halves.chunk(len(parts), 2), bias.chunk(len(parts), 1), strict=True
-        ):
-            padding = -outputs % width
-            padded = functional.pad(part.weight, (0, 0, 0, padding)) if padding else part.weight
-            target.copy_(padded.view(len(weights), -1, _HALF_WIDTH, inputs).permute(0, 3, 1, 2))
-            if part.bias is not None:
-                bias_target.copy_(functional.pad(part.bias, (0, padding)).view(-1, width))
-        return Panels(weights, bias, outputs)
-
-    def _allocate(self, dtype: torch.dtype, *shape: int) -> torch.Tensor:
-        size_bytes = math.prod(shape) * dtype.itemsize
-        if size_bytes > len(self._arena):
-            self._arena = torch.frombuffer(reserve_memory(max(size_bytes, _ARENA_BYTES)), dtype=torch.uint8)
-        taken, self._arena = self._arena[:size_bytes], self._arena[size_bytes:]
-        return taken.view(dtype).view(shape)
+def group_rows(row_bytes: int) -> int:
+    """How many rows one task multiplies by one panel."""
+    return min(max(4, _GROUP_BYTES // (row_bytes * TILE_HEIGHT)) * TILE_HEIGHT, MAX_GROUP_ROWS)
 
 
 def _load_weights(pointer: Pointer) -> Floats:
@@ -104,7 +55,9 @@ def _load_weights_of_type(pointer: Any) -> Callable[[Pointer], Floats]:
 
 
 @tiled
-def _multiply(total: Floats, row: int, x: Pointer, x_stride: int, panel: Pointer, inputs: int, sums: Pointer) -> None:
+def _multiply_floats(
+    total: Floats, row: int, x: Pointer, x_stride: int, panel: Pointer, inputs: int, sums: Pointer
+) -> None:
     x = x + row * x_stride
     for k in range(inputs):
         weights = panel + k * TILE_WIDTH
@@ -113,9 +66,50 @@ def _multiply(total: Floats, row: int, x: Pointer, x_stride: int, panel: Pointer
     store_tile(sums + row * TILE_WIDTH, TILE_WIDTH, total)
 
 
-@subroutine
-def _silu(x: Floats) -> Floats:
-    return x / (1.0 + exp2(maximum(x, -80.0) * -_LOG2_E))
+@tiled
+def _multiply_codes(
+    zero: Floats, row: int, records: Pointer, block_stride: int, panel: Pointer, inputs: int, sums: Pointer
+) -> None:
+    block_bytes, record_words = _block_sizes(panel)
+    records, sums = records + row * record_words, sums + row * TILE_WIDTH
+    store_tile(sums, TILE_WIDTH, zero)
+    for block in range(inputs // BLOCK_INPUTS):
+        for line in range(0, block_bytes, _CACHE_LINE_BYTES):
+            prefetch(panel + (block * block_bytes + line + _PREFETCH_BYTES))
+        coded.add_block(zero, panel, block, records + block * block_stride, sums)
+
+
+def _block_sizes(panel: Pointer) -> tuple[int, int]:
+    """A block's share of its slab in bytes, and the words of a staged block."""
+    raise NotImplementedError("only compiled code calls this")
+
+
+@overload(_block_sizes, strict=False)
+def _block_sizes_of_type(panel: Any) -> Callable[[Pointer], tuple[int, int]]:
+    form = panel.dtype.code_format
+    block_bytes, record_words = form.slab_bytes(TILE_WIDTH) * BLOCK_INPUTS // form.slab_inputs, coded.record_words(form)
+    return lambda panel: (block_bytes, record_words)
+
+
+def _multiply(
+    x: Pointer, stride: int, first: int, rows: int, weights: Pointer, panel: int, inputs: int, sums: Pointer
+) -> None:
+    """Some rows times one panel."""
+
+
+@overload(_multiply, strict=False, prefer_literal=True, jit_options={"forceinline": True, "_nrt": False})
+def _multiply_of_type(
+    x: Any, stride: Any, first: Any, rows: Any, weights: Any, panel: Any, inputs: Any, sums: Any
+) -> Any:
+    def floats(x: Any, stride: Any, first: Any, rows: Any, weights: Any, panel: Any, inputs: Any, sums: Any) -> None:
+        _multiply_floats(rows, x + first * stride, stride, weights + panel * TILE_WIDTH * inputs, inputs, sums)
+
+    def codes(x: Any, stride: Any, first: Any, rows: Any, weights: Any, panel: Any, inputs: Any, sums: Any) -> None:
+        block_bytes, record_words = _block_sizes(weights)
+        weights = weights + panel * (inputs // BLOCK_INPUTS) * block_bytes
+        _multiply_codes(rows, x + first * record_words, stride, weights, inputs, sums)
+
+    return codes if isinstance(weights.dtype, coded.Coded) else floats
 
 
 def matmul(
@@ -124,42 +118,67 @@ def matmul(
     rows: int,
     x: Pointer,
     x_stride: int,
-    weights: Pointer,
-    bias: Pointer,
+    kind: Pointer,
+    table: Pointer,
     panels: int,
-    inputs: int,
     group_rows: int,
+    runs: Pointer,
     out: Pointer,
     out_stride: int,
-    mode: int,
+    accumulates: int,
 ) -> None:
-    """A task is one group of rows times one panel."""
+    """A task is one panel times one of `runs`, or if `group_rows` is set, one group of all the rows.
+
+    `kind` gives only the weights' type. For codes, `x` is staged and `x_stride` lies between its blocks.
+    """
     sums = stack_floats(_SUMS_FLOATS)
     for task in range(first_task, end_task):
         group, panel = divmod(task, panels)
-        first_row, column = group * group_rows, panel * TILE_WIDTH
-        height = min(group_rows, rows - first_row)
-        _multiply(height, x + first_row * x_stride, x_stride, weights + column * inputs, inputs, sums)
+        first_row, height, matrix = group * group_rows, min(group_rows, rows - group * group_rows), table
+        if not group_rows:
+            run = runs + group * RUN_WORDS
+            first_row, height, matrix = run[FIRST_ROW], run[ROW_COUNT], table + run[MATRIX] * TABLE_WORDS
+        column = panel * TILE_WIDTH
+        if column >= matrix[OUTPUTS]:
+            continue
+        _multiply(
+            x, x_stride, first_row, height, at_address(kind, matrix[WEIGHTS_ADDRESS]), panel, matrix[INPUTS], sums
+        )
         for row in range(height):
-            result, target = sums + row * TILE_WIDTH, out + (first_row + row) * out_stride
-            total = load_tile(result, 0, 1, TILE_WIDTH) + load_tile(bias + column, 0, 1, TILE_WIDTH)
-            if mode == OVERWRITE:
-                store(target + column, total)
-            elif mode == ACCUMULATE:
-                store(target + column, total + load_tile(target + column, 0, 1, TILE_WIDTH))
-            else:
-                store(result, total)
-                gate, up = load_tile(result, 0, 1, _HALF_WIDTH), load_tile(result + _HALF_WIDTH, 0, 1, _HALF_WIDTH)
-                store(target + column // 2, _silu(gate) * up)
+            total, target = load_tile(sums + row * TILE_WIDTH, 0, 1, TILE_WIDTH), out + (first_row + row) * out_stride
+            if matrix[BIAS_ADDRESS]:
+                total = total + load_tile(at_address(out, matrix[BIAS_ADDRESS]) + column, 0, 1, TILE_WIDTH)
+            if accumulates:
+                total = total + load_tile(target + column, 0, 1, TILE_WIDTH)
+            store(target + column, total)
+
+
+def _read_row(weights: Pointer, panel: int, lane: int, width: int, scratch: Pointer, out: Pointer) -> None:
+    """One output's weights."""
+
+
+@overload(_read_row, strict=False, jit_options={"_nrt": False})
+def _read_row_of_type(weights: Any, panel: Any, lane: Any, width: Any, scratch: Any, out: Any) -> Any:
+    def floats(weights: Any, panel: Any, lane: Any, width: Any, scratch: Any, out: Any) -> None:
+        for k in range(width):
+            store(scratch, _load_weights(weights + (panel * width + k) * TILE_WIDTH))
+            out[k] = scratch[lane]
+
+    def codes(weights: Any, panel: Any, lane: Any, width: Any, scratch: Any, out: Any) -> None:
+        blocks = width // BLOCK_INPUTS
+        for block in range(blocks):
+            coded.decode_block(weights, panel * blocks + block, scratch)
+            for k in range(BLOCK_INPUTS):
+                out[block * BLOCK_INPUTS + k] = scratch[k * TILE_WIDTH + lane]
+
+    return codes if isinstance(weights.dtype, coded.Coded) else floats
 
 
 def embed(
-    first_row: int, end_row: int, _rows: int, tokens: Pointer, table: Pointer, width: int, out: Pointer, stride: int
+    first_row: int, end_row: int, _rows: int, indices: Pointer, kind: Pointer, table: Pointer, out: Pointer, stride: int
 ) -> None:
     """Reads packed panels, so that tied embeddings are held once."""
-    lanes = stack_floats(TILE_WIDTH)
+    scratch = stack_floats(_BLOCK_FLOATS)
     for row in range(first_row, end_row):
-        panel, lane = divmod(tokens[row], TILE_WIDTH)
-        for k in range(width):
-            store(lanes, _load_weights(table + (panel * width + k) * TILE_WIDTH))
-            out[row * stride + k] = lanes[lane]
+        panel, lane = divmod(indices[row], TILE_WIDTH)
+        _read_row(at_address(kind, table[WEIGHTS_ADDRESS]), panel, lane, table[INPUTS], scratch, out + row * stride)

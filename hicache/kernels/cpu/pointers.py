@@ -76,6 +76,12 @@ def as_floats(_: Any, pointer: Any) -> Lowering:
 
 
 @intrinsic
+def at_address(_: Any, like: Any, address: Any) -> Lowering:
+    """A pointer of the same type as `like`."""
+    return like(like, types.int64), lambda _c, builder, _s, values: builder.inttoptr(values[1], values[0].type)
+
+
+@intrinsic
 def prefetch(_: Any, pointer: Any) -> Lowering:
     """Start moving a cache line into L2. Any address is harmless."""
 

@@ -7,6 +7,7 @@ tasks that threads claim, so a thread that the system pauses holds up only the t
 import functools
 import hashlib
 import platform
+from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import Executor
 from dataclasses import dataclass
@@ -21,21 +22,25 @@ from numba import types
 from numba.extending import intrinsic
 
 from hicache import progress
+from hicache.kernels.cpu.coded import Coded
 from hicache.kernels.cpu.pointers import BFLOAT16, FLOAT16, INT32, Lowering, Pointer, call_external, subroutine
+from hicache.kernels.forms import CodeFormat, Form
 from hicache.system import user_cache_dir
 
 Kernel = Callable[..., None]  # kernel(first_task, end_task, extent, *arguments)
+Argument = torch.Tensor | np.ndarray | int | Form  # a form stands for a null pointer to its elements
 
 _ELEMENTS = {
     torch.float32: types.float32,
     torch.float16: FLOAT16,
     torch.bfloat16: BFLOAT16,
     torch.int8: types.int8,
+    torch.int16: types.int16,
     torch.int64: types.int64,
 }
 
 # A recorded call is a row of 64-bit words.
-_ADDRESS, _AXIS, _GROUP, _PARTS, _ARGUMENTS = range(5)
+_ADDRESS, _AXIS, _GROUP, _PARTS, _MOST, _ARGUMENTS = range(6)
 _MAX_ARGUMENTS = 20
 _CALL_WORDS = _ARGUMENTS + _MAX_ARGUMENTS
 
@@ -51,6 +56,7 @@ class Grid:
     axis: int
     group: int = 1
     parts: int = 1
+    most: int = 1 << 62
 
 
 class Fixed(int):
@@ -62,22 +68,27 @@ class Program:
         self._helpers = helpers
         self._threads = threads
         self._calls = np.empty((0, _CALL_WORDS), np.int64)
-        self._tensors: list[torch.Tensor] = []  # keeps the recorded addresses alive
+        self._uncompiled: dict[int, list[tuple[int, Kernel, tuple[Any, ...]]]] = defaultdict(list)  # by axis
+        self.kept: list[object] = []  # whatever owns the addresses that the calls use
         words = types.CPointer(types.int64)
         self._replay = _compile(_replay, (words, types.int64, words, words, types.int64)).ctypes
 
-    def record(self, kernel: Kernel, grid: Grid, *values: torch.Tensor | np.ndarray | int) -> None:
+    def record(self, kernel: Kernel, grid: Grid, *values: Argument) -> None:
+        """The kernel is compiled by the first step that has anything along its axis."""
         arguments = [torch.from_numpy(value) if isinstance(value, np.ndarray) else value for value in values]
-        kinds = [_numba_type(argument) for argument in arguments]
-        words = [a if isinstance(a, int) else a.data_ptr() for a in arguments]
+        words = [a.data_ptr() if isinstance(a, torch.Tensor) else a if isinstance(a, int) else 0 for a in arguments]
         call = np.zeros(_CALL_WORDS, np.int64)
-        call[:_ARGUMENTS] = _compile(kernel, (*[types.int64] * 3, *kinds)).address, grid.axis, grid.group, grid.parts
-        call[_ARGUMENTS : _ARGUMENTS + len(words)] = words
+        call[_AXIS : _ARGUMENTS + len(words)] = grid.axis, grid.group, grid.parts, grid.most, *words
+        parameters = (*[types.int64] * 3, *map(_numba_type, arguments))
+        self._uncompiled[grid.axis].append((len(self._calls), kernel, parameters))
         self._calls = np.vstack([self._calls, call])
-        self._tensors += [a for a in arguments if not isinstance(a, int)]
+        self.kept += [a for a in arguments if isinstance(a, torch.Tensor)]
 
     def run(self, extents: list[int]) -> None:
         """Replay every call, given the step's size along each axis."""
+        for axis in [axis for axis in self._uncompiled if extents[axis]]:
+            for index, kernel, parameters in self._uncompiled.pop(axis):
+                self._calls[index, _ADDRESS] = _compile(kernel, parameters).address
         # Each step has its own counters, so a helper that wakes late finds nothing to claim.
         counters = np.zeros(len(self._calls) * _COUNTER_WORDS, np.int64)
         calls, sizes, progress_words = map(np.ctypeslib.as_ctypes, (self._calls.ravel(), np.array(extents), counters))
@@ -87,9 +98,11 @@ class Program:
         replay()
 
 
-def _numba_type(argument: torch.Tensor | int) -> Any:
-    if isinstance(argument, torch.Tensor):
-        return types.CPointer(_ELEMENTS[argument.dtype])
+def _numba_type(argument: torch.Tensor | int | Form) -> Any:
+    if isinstance(argument, CodeFormat):
+        return types.CPointer(Coded(argument))
+    if not isinstance(argument, int):
+        return types.CPointer(_ELEMENTS[argument.dtype if isinstance(argument, torch.Tensor) else argument])
     return types.literal(int(argument)) if isinstance(argument, Fixed) else types.int64
 
 
@@ -106,7 +119,8 @@ def _compile(function: Kernel, parameters: tuple[Any, ...]) -> Any:
 @functools.cache
 def _cache_dir() -> Path:
     # Numba notices a change to a kernel's own file, but not to the helpers that it calls.
-    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    folder = Path(__file__).parent
+    sources = b"".join(path.read_bytes() for path in sorted([*folder.glob("*.py"), *folder.parent.glob("*.py")]))
     return user_cache_dir() / "kernels" / hashlib.sha256(sources).hexdigest()[:16]
 
 
@@ -114,7 +128,9 @@ def _replay(calls: Pointer, call_count: int, extents: Pointer, counters: Pointer
     for index in range(call_count):
         call = calls + index * _CALL_WORDS
         extent = extents[call[_AXIS]]
-        tasks = -(-extent // call[_GROUP]) * call[_PARTS]
+        if not extent:
+            continue
+        tasks = min(-(-extent // call[_GROUP]) * call[_PARTS], call[_MOST])
         claimed = counters + (index * _COUNTER_WORDS + _CLAIMED)
         finished = counters + (index * _COUNTER_WORDS + _FINISHED)
         while _atomic_read(claimed) < tasks:

@@ -1,11 +1,23 @@
-"""Kernels that treat each row on its own: norms, and RoPE with the KV write."""
+"""Kernels that treat each row on its own: norms, activations, and RoPE with the KV write."""
 
 import math
 
 import numpy as np
 
 from hicache.kernels.cpu.pointers import Pointer, as_floats, is_int8, stack_floats, subroutine
-from hicache.kernels.cpu.simd import LANES, fma, keep_first, lane_sum, load, load_tile, store, store_tile, zeros
+from hicache.kernels.cpu.simd import (
+    LANES,
+    exp2,
+    fma,
+    keep_first,
+    lane_sum,
+    load,
+    load_tile,
+    maximum,
+    store,
+    store_tile,
+    zeros,
+)
 from hicache.layout import BLOCK_TOKENS
 
 MAX_HEAD_DIM = 512
@@ -15,22 +27,95 @@ _LOG2_E = math.log2(math.e)
 
 
 @subroutine
-def _normalise(x: Pointer, width: int, norm: Pointer, out: Pointer) -> None:
-    """`norm` is the weight followed by epsilon."""
+def _normalise(x: Pointer, width: int, weight: Pointer, epsilon: float, out: Pointer) -> None:
     squares = zeros(1, LANES)
     for k in range(0, width, LANES):
         values = keep_first(load(x + k), width - k, 0.0)
         squares = fma(values, values, squares)
-    scale = np.float32(1.0 / math.sqrt(lane_sum(squares) / width + norm[width]))
+    scale = np.float32(1.0 / math.sqrt(lane_sum(squares) / width + epsilon))
     for k in range(width):
-        out[k] = x[k] * scale * norm[k]
+        out[k] = x[k] * scale * weight[k]
 
 
 def rms_norm(
-    first_row: int, end_row: int, _rows: int, x: Pointer, stride: int, width: int, norm: Pointer, out: Pointer
+    first_row: int,
+    end_row: int,
+    _rows: int,
+    x: Pointer,
+    stride: int,
+    width: int,
+    weight: Pointer,
+    epsilon: Pointer,
+    out: Pointer,
 ) -> None:
     for row in range(first_row, end_row):
-        _normalise(x + row * stride, width, norm, out + row * stride)
+        _normalise(x + row * stride, width, weight, epsilon[0], out + row * stride)
+
+
+def layer_norm(
+    first_row: int,
+    end_row: int,
+    _rows: int,
+    x: Pointer,
+    stride: int,
+    width: int,
+    weight: Pointer,
+    epsilon: Pointer,
+    out: Pointer,
+    bias: Pointer,
+) -> None:
+    for row in range(first_row, end_row):
+        source, target, totals = x + row * stride, out + row * stride, zeros(1, LANES)
+        for k in range(0, width, LANES):
+            totals = totals + keep_first(load(source + k), width - k, 0.0)
+        mean = lane_sum(totals) / width
+        for k in range(0, width, LANES):
+            store(target + k, load(source + k) - mean)
+        _normalise(target, width, weight, epsilon[0], target)
+        for k in range(width):
+            target[k] += bias[k]
+
+
+def activate(
+    first_row: int,
+    end_row: int,
+    _rows: int,
+    x: Pointer,
+    stride: int,
+    coefficients: Pointer,
+    width: int,
+    factor_column: int,
+    out: Pointer,
+    out_stride: int,
+) -> None:
+    """`factor_column` is 0 unless the activation is gated."""
+    linear, cubic = coefficients[0], coefficients[1]
+    for row in range(first_row, end_row):
+        for k in range(0, width, LANES):
+            values = load(x + (row * stride + k))
+            exponent = values * fma(values * cubic, values, linear)
+            values = values / (1.0 + exp2(maximum(exponent, -80.0) * -_LOG2_E))
+            if factor_column:
+                values = values * load(x + (row * stride + factor_column + k))
+            store(out + (row * out_stride + k), values)
+
+
+def scale_rows(first_row: int, end_row: int, _rows: int, x: Pointer, stride: int, factor: Pointer) -> None:
+    for k in range(first_row * stride, end_row * stride, LANES):
+        store(x + k, load(x + k) * factor[0])
+
+
+def add_rows(first_row: int, end_row: int, _rows: int, x: Pointer, stride: int, residual: Pointer) -> None:
+    for k in range(first_row * stride, end_row * stride, LANES):
+        store(residual + k, load(residual + k) + load(x + k))
+
+
+def gather_columns(
+    first_row: int, end_row: int, _rows: int, x: Pointer, stride: int, width: int, sources: Pointer, out: Pointer
+) -> None:
+    for row in range(first_row, end_row):
+        for k in range(width):
+            out[row * stride + k] = x[row * stride + sources[k]]
 
 
 def gather_rows(
@@ -42,16 +127,13 @@ def gather_rows(
 
 
 @subroutine
-def _rotate(head: Pointer, head_dim: int, norm: Pointer, has_norm: int, rotation: Pointer, out: Pointer) -> None:
-    if has_norm:
-        normalised = stack_floats(MAX_HEAD_DIM)
-        _normalise(head, head_dim, norm, normalised)
-        head = normalised
-    half = head_dim // 2
-    for k in range(half):
-        low, high, cos, sin = head[k], head[half + k], rotation[k], rotation[half + k]
+def _rotate(head: Pointer, head_dim: int, rotation: Pointer, pairs: int, out: Pointer) -> None:
+    for k in range(pairs):
+        low, high, cos, sin = head[k], head[pairs + k], rotation[k], rotation[pairs + k]
         out[k] = low * cos - high * sin
-        out[half + k] = high * cos + low * sin
+        out[pairs + k] = high * cos + low * sin
+    for k in range(2 * pairs, head_dim):
+        out[k] = head[k]
 
 
 @subroutine
@@ -77,10 +159,11 @@ def rope(
     qkv_stride: int,
     positions: Pointer,
     rotations: Pointer,
+    pairs: int,
+    constants: Pointer,
+    has_norms: int,
     query_norm: Pointer,
-    has_query_norm: int,
     key_norm: Pointer,
-    has_key_norm: int,
     kv_heads: int,
     group: int,
     head_dim: int,
@@ -92,23 +175,26 @@ def rope(
 ) -> None:
     """Write K and V to their pages, and queries to [kv_heads, rows, group, head_dim].
 
-    Queries are scaled so that attention's scores are exponents of 2.
+    `constants` is the queries' scale, which makes attention's scores exponents of 2, and the norms' epsilon.
     """
-    key = stack_floats(MAX_HEAD_DIM)
-    scale = np.float32(_LOG2_E / math.sqrt(head_dim))
+    key, normalised = stack_floats(MAX_HEAD_DIM), stack_floats(MAX_HEAD_DIM)
+    scale, epsilon = constants[0], constants[1]
     for row in range(first_row, end_row):
         heads = qkv + row * qkv_stride
-        rotation, token = rotations + positions[row] * head_dim, positions[row] % BLOCK_TOKENS
+        rotation, token = rotations + positions[row] * 2 * pairs, positions[row] % BLOCK_TOKENS
         for kv_head in range(kv_heads):
             for member in range(group):
                 query = queries + ((kv_head * rows + row) * group + member) * head_dim
-                _rotate(
-                    heads + (kv_head * group + member) * head_dim, head_dim, query_norm, has_query_norm, rotation, query
-                )
+                raw_query = heads + (kv_head * group + member) * head_dim
+                if has_norms:
+                    _normalise(raw_query, head_dim, query_norm, epsilon, normalised)
+                _rotate(normalised if has_norms else raw_query, head_dim, rotation, pairs, query)
                 for k in range(head_dim):
                     query[k] *= scale
             raw_key = heads + (kv_heads * group + kv_head) * head_dim
-            _rotate(raw_key, head_dim, key_norm, has_key_norm, rotation, key)
+            if has_norms:
+                _normalise(raw_key, head_dim, key_norm, epsilon, normalised)
+            _rotate(normalised if has_norms else raw_key, head_dim, rotation, pairs, key)
             block = kv + (row_blocks[row] + kv_head * head_stride)
             raw_value, scales = raw_key + kv_heads * head_dim, as_floats(block + 2 * BLOCK_TOKENS * head_dim) + token
             finite = _write(key, head_dim, block + token, BLOCK_TOKENS, scales)

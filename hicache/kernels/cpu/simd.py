@@ -67,18 +67,18 @@ def tiled(body: Callable[..., None]) -> Callable[..., None]:
     return subroutine(cover)
 
 
-def _shuffle(builder: ir.IRBuilder, first: ir.Value, second: ir.Value, lanes: Any) -> ir.Value:
+def shuffle(builder: ir.IRBuilder, first: ir.Value, second: ir.Value, lanes: Any) -> ir.Value:
     return builder.shuffle_vector(first, second, ir.VectorType(INT32, len(lanes))(list(lanes)))
 
 
-def _splat(builder: ir.IRBuilder, scalar: ir.Value, width: int) -> ir.Value:
+def splat(builder: ir.IRBuilder, scalar: ir.Value, width: int) -> ir.Value:
     single = builder.insert_element(ir.VectorType(scalar.type, 1)(ir.Undefined), scalar, INT32(0))
-    return _shuffle(builder, single, single, [0] * width)
+    return shuffle(builder, single, single, [0] * width)
 
 
 def _halves(builder: ir.IRBuilder, vector: ir.Value) -> list[ir.Value]:
     half = vector.type.count // 2
-    return [_shuffle(builder, vector, vector, range(start, start + half)) for start in (0, half)]
+    return [shuffle(builder, vector, vector, range(start, start + half)) for start in (0, half)]
 
 
 def _from_rows(builder: ir.IRBuilder, rows: list[ir.Value]) -> ir.Value:
@@ -93,7 +93,9 @@ def _vector_at(builder: ir.IRBuilder, pointer: ir.Value, offset: ir.Value, eleme
 
 
 def _in_memory(pointer: Any) -> ir.Type:
-    return {FLOAT16: ir.HalfType(), types.float32: _FLOAT, types.int8: ir.IntType(8)}[pointer.dtype]
+    return {FLOAT16: ir.HalfType(), types.float32: _FLOAT, types.int8: ir.IntType(8), types.int16: ir.IntType(16)}[
+        pointer.dtype
+    ]
 
 
 @intrinsic(prefer_literal=True)
@@ -118,11 +120,8 @@ def store_tile(_: Any, pointer: Any, stride: Any, tile: Any) -> Lowering:
         for row in range(tile.height):
             address = _vector_at(builder, values[0], builder.mul(values[1], values[1].type(row)), element, tile.width)
             vector, narrow = builder.extract_value(values[2], row), builder.fptrunc
-            if pointer.dtype == types.int8:
-                vector, narrow = (
-                    call_external(builder, f"llvm.rint.v{tile.width}f32", vector.type, vector),
-                    builder.fptosi,
-                )
+            if isinstance(pointer.dtype, types.Integer):
+                vector, narrow = _round(builder, vector), builder.fptosi
             builder.store(narrow(vector, ir.VectorType(element, tile.width)), address, align=1)
 
     return types.void(pointer, types.intp, tile), emit
@@ -149,7 +148,7 @@ def load_pairs(_: Any, pointer: Any) -> Lowering:
         words = builder.load(_vector_at(builder, values[0], INT32(0), INT32, half), align=4)
         even = builder.shl(words, words.type([16] * half))
         odd = builder.and_(words, words.type([-1 << 16] * half))
-        both = _shuffle(builder, even, odd, range(TILE_WIDTH))
+        both = shuffle(builder, even, odd, range(TILE_WIDTH))
         return _from_rows(builder, [builder.bitcast(both, ir.VectorType(_FLOAT, TILE_WIDTH))])
 
     return Tile(1, TILE_WIDTH)(pointer), emit
@@ -163,9 +162,9 @@ def _map_rows(compute: Callable[..., ir.Value], *operands: Any) -> Lowering:
     def emit(context: Any, builder: ir.IRBuilder, _signature: Any, values: Any) -> ir.Value:
         def vector(operand: Any, value: ir.Value, row: int) -> ir.Value:
             if not isinstance(operand, Tile):
-                return _splat(builder, context.cast(builder, value, operand, types.float32), shape.width)
+                return splat(builder, context.cast(builder, value, operand, types.float32), shape.width)
             value = builder.extract_value(value, row if operand.height > 1 else 0)
-            return value if operand.width > 1 else _shuffle(builder, value, value, [0] * shape.width)
+            return value if operand.width > 1 else shuffle(builder, value, value, [0] * shape.width)
 
         pairs = list(zip(operands, values, strict=True))
         rows = [compute(builder, *(vector(*pair, row) for pair in pairs)) for row in range(shape.height)]
@@ -190,8 +189,12 @@ _define_operator(operator.mul, ir.IRBuilder.fmul)
 _define_operator(operator.truediv, ir.IRBuilder.fdiv)
 
 
-def _fma(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, c: ir.Value) -> ir.Value:
+def fused_multiply_add(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, c: ir.Value) -> ir.Value:
     return call_external(builder, f"llvm.fma.v{a.type.count}f32", a.type, a, b, c)
+
+
+def _round(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
+    return call_external(builder, f"llvm.rint.v{x.type.count}f32", x.type, x)
 
 
 def _maximum(builder: ir.IRBuilder, a: ir.Value, b: ir.Value) -> ir.Value:
@@ -208,7 +211,7 @@ def _exp2(builder: ir.IRBuilder, x: ir.Value) -> ir.Value:
     fraction = builder.fsub(x, builder.fsub(shifted, constant(12582912.0)))
     power = constant(_EXP2_POLYNOMIAL[0])
     for coefficient in _EXP2_POLYNOMIAL[1:]:
-        power = _fma(builder, power, fraction, constant(coefficient))
+        power = fused_multiply_add(builder, power, fraction, constant(coefficient))
     integers = ir.VectorType(INT32, x.type.count)
     exponent = builder.shl(builder.bitcast(shifted, integers), integers([23] * x.type.count))
     return builder.bitcast(builder.add(builder.bitcast(power, integers), exponent), x.type)
@@ -227,7 +230,7 @@ def zeros(_: Any, height: Any, width: Any) -> Lowering:
 @intrinsic
 def fma(_: Any, a: Any, b: Any, c: Any) -> Lowering:
     """a * b + c, rounded once."""
-    return _map_rows(_fma, a, b, c)
+    return _map_rows(fused_multiply_add, a, b, c)
 
 
 @intrinsic
@@ -239,7 +242,11 @@ def add_outer(_: Any, total: Any, column: Any, stride: Any, row: Any) -> Lowerin
         rows = []
         for index in range(total.height):  # each load beside its use: together they would not fit in registers
             scalar = builder.load(builder.gep(pointer, [builder.mul(step, step.type(index))]))
-            rows.append(_fma(builder, _splat(builder, scalar, row.width), factors, builder.extract_value(sums, index)))
+            rows.append(
+                fused_multiply_add(
+                    builder, splat(builder, scalar, row.width), factors, builder.extract_value(sums, index)
+                )
+            )
         return _from_rows(builder, rows)
 
     return total(total, column, types.intp, row), emit
@@ -248,6 +255,11 @@ def add_outer(_: Any, total: Any, column: Any, stride: Any, row: Any) -> Lowerin
 @intrinsic
 def maximum(_: Any, a: Any, b: Any) -> Lowering:
     return _map_rows(_maximum, a, b)
+
+
+@intrinsic
+def rounded(_: Any, x: Any) -> Lowering:
+    return _map_rows(_round, x)
 
 
 @intrinsic
@@ -273,7 +285,7 @@ def join(_: Any, left: Any, right: Any) -> Lowering:
 
     def emit(_context: Any, builder: ir.IRBuilder, _signature: Any, values: Any) -> ir.Value:
         first, second = (builder.extract_value(value, 0) for value in values)
-        return _from_rows(builder, [_shuffle(builder, first, second, range(TILE_WIDTH))])
+        return _from_rows(builder, [shuffle(builder, first, second, range(TILE_WIDTH))])
 
     return Tile(1, TILE_WIDTH)(left, right), emit
 

@@ -4,7 +4,6 @@ A program takes a tile of one span's rows and all the query heads of one KV head
 read K and V once. Where that leaves the GPU idle, the context is split among programs too.
 """
 
-import math
 from dataclasses import dataclass
 
 import torch
@@ -12,6 +11,7 @@ import triton
 import triton.language as tl
 
 from hicache.kernels.cuda.pages import scales_view, shape_constants
+from hicache.kernels.interface import Attention
 from hicache.layout import PageLayout
 
 MAX_SPLITS = 32
@@ -44,7 +44,7 @@ def attend(
     tables: torch.Tensor,
     out: torch.Tensor,
     tiling: Tiling,
-    window: int | None,
+    attention: Attention,
     multiprocessors: int,
 ) -> None:
     """`items` is [items, 4]: first row, row count, first position, and where the page table starts.
@@ -63,8 +63,8 @@ def attend(
     _attend[(kv_heads, len(items), splits)](
         *(qkv, kv, scales_view(kv), items, tables, out, partials, log_totals),
         **shape | shape_constants(layout),
-        SCALE=math.log2(math.e) / math.sqrt(head_dim),
-        WINDOW=window or 0,
+        SCALE=attention.exponent_scale(head_dim),
+        WINDOW=attention.window or 0,
         BLOCK_TOKENS=_TILE_TOKENS if head_dim <= 128 else _TILE_TOKENS // 2,
         num_warps=8 if tiling.queries >= 128 else 4,
         num_stages=3,

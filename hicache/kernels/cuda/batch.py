@@ -8,7 +8,9 @@ import numpy as np
 import torch
 
 from hicache.kernels.cuda.device import CudaDevice
+from hicache.kernels.cuda.matmul import RUN_ROWS
 from hicache.kernels.interface import Span, StepLimits
+from hicache.kernels.packed import adapter_runs
 from hicache.layout import ceil_div, round_up
 
 
@@ -20,6 +22,7 @@ class Shape:
     decode_items: int
     prefill_items: int
     outputs: int
+    adapter_runs: int = 0
 
 
 class Batch:
@@ -32,21 +35,20 @@ class Batch:
             4 * rows,
             4 * limits.sequences,
             4 * rows,
+            4 * rows,
             round_up(limits.logit_rows, 4),
         ]  # each a multiple of 16 bytes
         self._starts = list(accumulate(sizes))
         self._words = torch.zeros(self._starts[-1] + table_words, dtype=torch.int32, device=device.torch_device)
-        all_rows, decode_items, prefill_items, self.output_rows, self.tables = self._words.tensor_split(self._starts)
-        # `rowwise.rope` and `attention.attend` say what the columns are.
-        self.rows, self.decode_items, self.prefill_items = (
-            t.view(-1, 4) for t in (all_rows, decode_items, prefill_items)
-        )
+        *fours, self.output_rows, self.tables = self._words.tensor_split(self._starts)
+        # `rowwise.rope`, `attention.attend` and `matmul.multiply` say what the columns are.
+        self.rows, self.decode_items, self.prefill_items, self.adapter_runs = (words.view(-1, 4) for words in fours)
 
     def fill(self, spans: Sequence[Span], item_rows: int) -> Shape:
         """Whatever lies beyond the spans is left as padding, which a larger graph may run over."""
         tables = [np.array(span.pages[: ceil_div(span.end, self._page_size)], np.int32) for span in spans]
         words = np.concatenate([np.zeros(self._starts[-1], np.int32), *tables])
-        row_words, decode_words, prefill_words, output_rows, _ = np.split(words, self._starts)
+        row_words, decode_words, prefill_words, run_words, output_rows, _ = np.split(words, self._starts)
         rows = row_words.reshape(-1, 4)
         rows[:, 2] = -1
 
@@ -69,6 +71,8 @@ class Batch:
 
         decode_words[: 4 * len(decode_items)] = np.ravel(decode_items)
         prefill_words[: 4 * len(prefill_items)] = np.ravel(prefill_items)
+        runs = adapter_runs(spans, RUN_ROWS)
+        run_words[: 4 * len(runs)] = np.ravel([(*run, 0) for run in runs])
         output_rows[: len(outputs)] = outputs
         self._words[: len(words)] = self._device.upload(words)
-        return Shape(row, len(decode_items), len(prefill_items), len(outputs))
+        return Shape(row, len(decode_items), len(prefill_items), len(outputs), len(runs))

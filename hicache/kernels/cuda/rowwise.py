@@ -5,47 +5,69 @@ import triton
 import triton.language as tl
 
 from hicache.kernels.cuda.pages import scales_view, shape_constants
-from hicache.kernels.interface import Norm
+from hicache.kernels.interface import Activation, Norm
 from hicache.layout import PageLayout
 
 _ACTIVATION_BLOCK = 1024
 
 
-def rms_norm(x: torch.Tensor, weight: torch.Tensor, epsilon: float) -> torch.Tensor:
+def normalise(x: torch.Tensor, norm: Norm) -> torch.Tensor:
     out, width = torch.empty_like(x), x.shape[1]
     block = triton.next_power_of_2(width)
-    _rms_norm[(len(x),)](x, weight, out, epsilon, WIDTH=width, BLOCK=block, num_warps=8 if block > 2048 else 4)
+    _normalise[(len(x),)](
+        x, norm.weight, norm.bias, out, norm.epsilon, WIDTH=width, BLOCK=block, num_warps=8 if block > 2048 else 4
+    )
     return out
 
 
 @triton.jit
-def _rms_norm(
-    x: tl.tensor, weight: tl.tensor, out: tl.tensor, epsilon: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr
+def _normalise(
+    x: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    epsilon: tl.tensor,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:
     columns = tl.arange(0, BLOCK)
     inside = columns < WIDTH
     at = tl.program_id(0).to(tl.int64) * WIDTH + columns
     values = tl.load(x + at, inside, 0.0).to(tl.float32)
-    scale = tl.rsqrt(tl.sum(values * values) / WIDTH + epsilon)
-    tl.store(out + at, values * scale * tl.load(weight + columns, inside), inside)
+    if bias is not None:
+        values = tl.where(inside, values - tl.sum(values) / WIDTH, 0.0)
+    values = values * tl.rsqrt(tl.sum(values * values) / WIDTH + epsilon) * tl.load(weight + columns, inside)
+    if bias is not None:
+        values += tl.load(bias + columns, inside)
+    tl.store(out + at, values, inside)
 
 
-def silu_gate(gate_up: torch.Tensor) -> torch.Tensor:
-    """[rows, 2 * width] to [rows, width]."""
-    rows, width = len(gate_up), gate_up.shape[1] // 2
-    out = gate_up.new_empty(rows, width)
-    _silu_gate[(rows, triton.cdiv(width, _ACTIVATION_BLOCK))](gate_up, out, WIDTH=width, BLOCK=_ACTIVATION_BLOCK)
+def activate(x: torch.Tensor, activation: Activation) -> torch.Tensor:
+    rows, width = len(x), x.shape[1] // (1 + activation.gated)
+    out, grid = x.new_empty(rows, width), (rows, triton.cdiv(width, _ACTIVATION_BLOCK))
+    _activate[grid](x, out, *activation.coefficients, activation.gated, WIDTH=width, BLOCK=_ACTIVATION_BLOCK)
     return out
 
 
 @triton.jit
-def _silu_gate(gate_up: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr) -> None:
+def _activate(
+    x: tl.tensor,
+    out: tl.tensor,
+    LINEAR: tl.constexpr,
+    CUBIC: tl.constexpr,
+    GATED: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = columns < WIDTH
-    gate = tl.load(gate_up + row * 2 * WIDTH + columns, inside, 0.0).to(tl.float32)
-    up = tl.load(gate_up + (row * 2 + 1) * WIDTH + columns, inside, 0.0).to(tl.float32)
-    tl.store(out + row * WIDTH + columns, gate * tl.sigmoid(gate) * up, inside)
+    x += row * (2 * WIDTH if GATED else WIDTH) + columns
+    values = tl.load(x, inside, 0.0).to(tl.float32)
+    values *= tl.sigmoid(values * (LINEAR + CUBIC * values * values))
+    if GATED:
+        values *= tl.load(x + WIDTH, inside, 0.0).to(tl.float32)
+    tl.store(out + row * WIDTH + columns, values, inside)
 
 
 def rope(
@@ -54,8 +76,7 @@ def rope(
     layout: PageLayout,
     rows: torch.Tensor,
     rotations: torch.Tensor,
-    query_norm: Norm | None,
-    key_norm: Norm | None,
+    norms: tuple[Norm, Norm] | None,
     overflowed: torch.Tensor,
 ) -> None:
     """Rotate the queries in place, and write K and V to one layer's pages.
@@ -66,8 +87,8 @@ def rope(
     heads = qkv.shape[1] // head_dim - 2 * kv_heads
     _rope[(len(qkv),)](
         *(qkv, kv, scales_view(kv), rows, rotations, overflowed),
-        *((query_norm.weight, query_norm.epsilon) if query_norm else (None, 0.0)),
-        *((key_norm.weight, key_norm.epsilon) if key_norm else (None, 0.0)),
+        *((norms[0].weight, norms[1].weight, norms[0].epsilon) if norms else (None, None, 0.0)),
+        TURNING=rotations.shape[1] // 2,
         HEADS=heads,
         **shape_constants(layout),
         BLOCK_HEADS=triton.next_power_of_2(heads),
@@ -85,9 +106,9 @@ def _rope(
     rotations: tl.tensor,
     overflowed: tl.tensor,
     query_norm: tl.tensor,
-    query_epsilon: tl.tensor,
     key_norm: tl.tensor,
-    key_epsilon: tl.tensor,
+    epsilon: tl.tensor,
+    TURNING: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
@@ -104,30 +125,34 @@ def _rope(
     if page < 0:
         return
     pairs = tl.arange(0, BLOCK_HALF)[None, :]
-    rotation = rotations + position * 2 * HALF
-    qkv += row * (HEADS + 2 * KV_HEADS) * 2 * HALF
+    rotation, turns = rotations + position * 2 * TURNING + pairs, pairs < TURNING
+    cos, sin = tl.load(rotation, turns, 1.0), tl.load(rotation + TURNING, turns, 0.0)
+    lows, highs = pairs, pairs + HALF
+    if TURNING < HALF:  # the dimensions that stay still are paired too, and turned by no angle
+        lows, highs = tl.where(turns, pairs, pairs + TURNING), tl.where(turns, pairs + TURNING, highs)
+    qkv += row * (HEADS + 2 * KV_HEADS) * HEAD_DIM
 
     heads = tl.arange(0, BLOCK_HEADS)[:, None]
-    queries, inside = qkv + heads * 2 * HALF + pairs, (heads < HEADS) & (pairs < HALF)
-    low, high = _rotate(queries, inside, pairs, rotation, query_norm, query_epsilon, HALF)
+    queries, inside = qkv + heads * HEAD_DIM, (heads < HEADS) & (pairs < HALF)
+    low, high = _rotate(queries, inside, lows, highs, cos, sin, query_norm, epsilon, HEAD_DIM)
     tl.debug_barrier()  # several threads may hold a value: all must read it before any overwrites it
-    tl.store(queries, low, inside)
-    tl.store(queries + HALF, high, inside)
+    tl.store(queries + lows, low, inside)
+    tl.store(queries + highs, high, inside)
 
     kv_heads = tl.arange(0, BLOCK_KV_HEADS)[:, None]
-    keys, kv_inside = qkv + (HEADS + kv_heads) * 2 * HALF + pairs, (kv_heads < KV_HEADS) & (pairs < HALF)
-    key_low, key_high = _rotate(keys, kv_inside, pairs, rotation, key_norm, key_epsilon, HALF)
+    keys, kv_inside = qkv + (HEADS + kv_heads) * HEAD_DIM, (kv_heads < KV_HEADS) & (pairs < HALF)
+    key_low, key_high = _rotate(keys, kv_inside, lows, highs, cos, sin, key_norm, epsilon, HEAD_DIM)
     values = keys + KV_HEADS * HEAD_DIM
-    value_low, value_high = tl.load(values, kv_inside, 0.0), tl.load(values + HALF, kv_inside, 0.0)
+    value_low, value_high = tl.load(values + lows, kv_inside, 0.0), tl.load(values + highs, kv_inside, 0.0)
     head, token = (page * KV_HEADS + kv_heads) * HEAD_STRIDE, position % PAGE_SIZE
     if scales is not None:
         scales += (head + 2 * PAGE_SIZE * HEAD_DIM) // 4 + token
         key_low, key_high = _quantise(key_low, key_high, scales, kv_heads < KV_HEADS)
         value_low, value_high = _quantise(value_low, value_high, scales + PAGE_SIZE, kv_heads < KV_HEADS)
-    target = kv + head + token * HEAD_DIM + pairs
-    faults = _write(target, key_low, kv_inside) + _write(target + HALF, key_high, kv_inside)
+    target = kv + head + token * HEAD_DIM
+    faults = _write(target + lows, key_low, kv_inside) + _write(target + highs, key_high, kv_inside)
     target += PAGE_SIZE * HEAD_DIM
-    faults += _write(target, value_low, kv_inside) + _write(target + HALF, value_high, kv_inside)
+    faults += _write(target + lows, value_low, kv_inside) + _write(target + highs, value_high, kv_inside)
     if tl.sum(faults) > 0:
         tl.store(overflowed + tl.load(rows + 4 * row + 3), 1)
 
@@ -136,20 +161,20 @@ def _rope(
 def _rotate(
     heads: tl.tensor,
     inside: tl.tensor,
-    pairs: tl.tensor,
-    rotation: tl.tensor,
+    lows: tl.tensor,
+    highs: tl.tensor,
+    cos: tl.tensor,
+    sin: tl.tensor,
     norm: tl.tensor,
     epsilon: tl.tensor,
-    HALF: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    low = tl.load(heads, inside, 0.0).to(tl.float32)
-    high = tl.load(heads + HALF, inside, 0.0).to(tl.float32)
+    low = tl.load(heads + lows, inside, 0.0).to(tl.float32)
+    high = tl.load(heads + highs, inside, 0.0).to(tl.float32)
     if norm is not None:
-        scale = tl.rsqrt(tl.sum(low * low + high * high, 1) / (2 * HALF) + epsilon)[:, None]
-        low *= scale * tl.load(norm + pairs, pairs < HALF, 0.0)
-        high *= scale * tl.load(norm + HALF + pairs, pairs < HALF, 0.0)
-    cos = tl.load(rotation + pairs, pairs < HALF, 0.0)
-    sin = tl.load(rotation + HALF + pairs, pairs < HALF, 0.0)
+        scale = tl.rsqrt(tl.sum(low * low + high * high, 1) / HEAD_DIM + epsilon)[:, None]
+        low *= scale * tl.load(norm + lows, highs < HEAD_DIM, 0.0)
+        high *= scale * tl.load(norm + highs, highs < HEAD_DIM, 0.0)
     return low * cos - high * sin, high * cos + low * sin
 
 

@@ -1,0 +1,25 @@
+"""Each encoding turns a module's tensors into one of the forms in `kernels/forms.py`."""
+
+from collections.abc import Callable
+from typing import Any
+
+from hicache.errors import ConfigError
+from hicache.loader.encodings.ggml import Ggml
+from hicache.loader.encodings.module import Encoding
+
+_ENCODINGS: dict[str, Callable[[dict[str, Any]], Encoding]] = {
+    "gguf": lambda _: Ggml(),
+}
+
+
+def encoding_of(config: dict[str, Any] | None) -> Encoding | None:
+    """From a config's `quantization_config`."""
+    if not config:
+        return None
+    method = config.get("quant_method")
+    if method not in _ENCODINGS:
+        raise ConfigError(f"the quantisation {method!r} is not supported; these are: {', '.join(_ENCODINGS)}")
+    try:
+        return _ENCODINGS[method](config)
+    except (AttributeError, KeyError, TypeError) as error:
+        raise ConfigError(f"the quantization_config of this {method} model is not valid: {error!r}") from error

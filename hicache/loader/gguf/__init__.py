@@ -1,0 +1,1 @@
+"""GGUF files, which hold the config, the tokenizer and the weights."""

@@ -1,0 +1,179 @@
+"""A GGUF model's metadata as the config.json and generation_config.json that it was made from."""
+
+from collections.abc import Callable
+from typing import Any
+
+from gguf import TokenType
+
+from hicache.errors import ConfigError
+from hicache.loader.encodings.ggml import COMPACT_TYPES
+from hicache.loader.gguf.file import GgufModel
+from hicache.loader.gguf.tensors import read_tensor
+
+Settings = dict[str, Any]
+
+# A file often names only one of its ends of turn; llama.cpp knows the others by their text.
+_ENDS_OF_TURN = {
+    "<|im_end|>",
+    "<|endoftext|>",
+    "<|eot_id|>",
+    "<|eom_id|>",
+    "<|end_of_text|>",
+    "<|end|>",
+    "<end_of_turn>",
+    "<eos>",
+}
+_SAMPLING = {
+    "temp": "temperature",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "penalty_repeat": "repetition_penalty",
+}
+_YARN = {"attention_factor": "attn_factor", "beta_fast": "beta_fast", "beta_slow": "beta_slow", "truncate": "truncate"}
+_GEMMA_27B_LAYERS = 62
+
+
+class _Keys:
+    """The metadata under the architecture's name."""
+
+    def __init__(self, model: GgufModel) -> None:
+        self.model = model
+
+    def __getitem__(self, key: str) -> Any:
+        return self.model.require(f"{self.model.architecture}.{key}")
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self.model.metadata.get(f"{self.model.architecture}.{key}", default)
+
+    def tensor(self, name: str) -> list[float] | None:
+        stored = self.model.tensors.get(f"{name}.weight")
+        return read_tensor(stored).tolist() if stored else None
+
+
+def _common(keys: _Keys) -> Settings:
+    heads = keys["attention.head_count"]
+    head_dim = keys.get("attention.key_length") or keys["embedding_length"] // heads
+    return {
+        "intermediate_size": keys["feed_forward_length"],
+        "num_key_value_heads": keys.get("attention.head_count_kv", heads),
+        "head_dim": head_dim,
+        "rms_norm_eps": keys["attention.layer_norm_rms_epsilon"],
+        "attention_bias": "blk.0.attn_output.bias" in keys.model.tensors,
+        "mlp_bias": "blk.0.ffn_down.bias" in keys.model.tensors,
+        "rope_parameters": _rope(keys)
+        | {"partial_rotary_factor": keys.get("rope.dimension_count", head_dim) / head_dim},
+        "rope_divisors": keys.tensor("rope_freqs"),
+    }
+
+
+def _rope(keys: _Keys) -> Settings:
+    kind, factor = (
+        keys.get("rope.scaling.type", "linear"),
+        keys.get("rope.scaling.factor") or keys.get("rope.scale_linear"),
+    )
+    rope = {"rope_type": "default", "rope_theta": keys.get("rope.freq_base", 10000.0)}
+    if long_factors := keys.tensor("rope_factors_long"):
+        rope |= {
+            "rope_type": "longrope",
+            "long_factor": long_factors,
+            "short_factor": keys.tensor("rope_factors_short"),
+        }
+        rope["factor"] = keys["context_length"] / keys["rope.scaling.original_context_length"]
+        rope["attention_factor"] = keys.get("rope.scaling.attn_factor")
+    elif factor and kind != "none":
+        rope |= {"rope_type": kind, "factor": factor}
+        rope |= {
+            name: value for name, key in _YARN.items() if (value := keys.get(f"rope.scaling.yarn_{key}")) is not None
+        }
+    if rope["rope_type"] in ("yarn", "longrope"):
+        rope["original_max_position_embeddings"] = keys["rope.scaling.original_context_length"]
+    return rope
+
+
+def _llama(keys: _Keys) -> Settings:
+    if not keys.get("expert_count"):
+        return _common(keys) | {"model_type": "llama"}
+    experts = {"num_local_experts": keys["expert_count"], "num_experts_per_tok": keys["expert_used_count"]}
+    return _common(keys) | experts | {"model_type": "mixtral", "sliding_window": None}
+
+
+def _qwen3_moe(keys: _Keys) -> Settings:
+    return _common(keys) | {
+        "model_type": "qwen3_moe",
+        "num_experts": keys["expert_count"],
+        "num_experts_per_tok": keys["expert_used_count"],
+        "moe_intermediate_size": keys["expert_feed_forward_length"],
+        "norm_topk_prob": True,
+    }
+
+
+def _phi3(keys: _Keys) -> Settings:
+    return _common(keys) | {
+        "model_type": "phi3",
+        "sliding_window": keys.get("attention.sliding_window") or None,
+        "original_max_position_embeddings": keys.get("rope.scaling.original_context_length", keys["context_length"]),
+    }
+
+
+def _gemma3(keys: _Keys) -> Settings:
+    common, layers, window = _common(keys), keys["block_count"], keys.get("attention.sliding_window")
+    pattern = keys.get("attention.sliding_window_pattern", 6)
+    slides = pattern if isinstance(pattern, list) else [(index + 1) % pattern for index in range(layers)]
+    local_rope = {"rope_type": "default", "rope_theta": keys.get("rope.freq_base_swa", 10000.0)}
+    # The file does not state the scale, which is the usual one in every size but the largest.
+    scalar = (
+        keys["embedding_length"] // keys["attention.head_count"] if layers == _GEMMA_27B_LAYERS else common["head_dim"]
+    )
+    return common | {
+        "model_type": "gemma3_text",
+        "sliding_window": window,
+        "layer_types": ["sliding_attention" if window and layer else "full_attention" for layer in slides],
+        "rope_parameters": {"full_attention": common["rope_parameters"], "sliding_attention": local_rope},
+        "query_pre_attn_scalar": scalar,
+        "final_logit_softcapping": keys.get("final_logit_softcapping"),
+    }
+
+
+def _gpt2(keys: _Keys) -> Settings:
+    epsilon = keys["attention.layer_norm_epsilon"]
+    return {"model_type": "gpt2", "n_inner": keys["feed_forward_length"], "layer_norm_epsilon": epsilon}
+
+
+_ARCHITECTURES: dict[str, Callable[[_Keys], Settings]] = {
+    "gemma3": _gemma3,
+    "gpt2": _gpt2,
+    "llama": _llama,
+    "phi3": _phi3,
+    "qwen2": lambda keys: _common(keys) | {"model_type": "qwen2"},
+    "qwen3": lambda keys: _common(keys) | {"model_type": "qwen3"},
+    "qwen3moe": _qwen3_moe,
+}
+
+
+def settings(model: GgufModel) -> Settings:
+    if model.architecture not in _ARCHITECTURES:
+        supported = ", ".join(_ARCHITECTURES)
+        raise ConfigError(f"the GGUF architecture {model.architecture!r} is not supported; these are: {supported}")
+    if "token_embd.weight" not in model.tensors:
+        raise ConfigError(f"{model.paths[0]} lacks the tensor token_embd.weight")
+    keys, kinds = _Keys(model), {tensor.kind.name for tensor in model.tensors.values()}
+    return _ARCHITECTURES[model.architecture](keys) | {
+        "vocab_size": model.tensors["token_embd.weight"].shape[0],
+        "hidden_size": keys["embedding_length"],
+        "num_hidden_layers": keys["block_count"],
+        "num_attention_heads": keys["attention.head_count"],
+        "max_position_embeddings": keys["context_length"],
+        "tie_word_embeddings": "output.weight" not in model.tensors,
+        "dtype": "float16" if kinds == {"F16", "F32"} else "bfloat16",
+        "quantization_config": {"quant_method": "gguf"} if kinds & COMPACT_TYPES.keys() else None,
+        **dict.fromkeys(["bos_token_id", "eos_token_id", "pad_token_id"]),  # not the family's defaults
+    }
+
+
+def generation(model: GgufModel) -> Settings:
+    metadata = model.metadata
+    ends = [metadata.get(f"tokenizer.ggml.{name}_token_id") for name in ("eos", "eot", "eom")]
+    tokens = zip(metadata.get("tokenizer.ggml.tokens", []), metadata.get("tokenizer.ggml.token_type", []), strict=False)
+    ends += [token for token, (text, kind) in enumerate(tokens) if text in _ENDS_OF_TURN and kind != TokenType.UNUSED]
+    return {name: metadata.get(f"general.sampling.{key}") for key, name in _SAMPLING.items()} | {"eos_token_id": ends}

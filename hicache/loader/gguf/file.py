@@ -1,0 +1,145 @@
+"""Finding a GGUF model's files, and reading their headers.
+
+The gguf package's reader takes seconds over a vocabulary, since it makes arrays of every token.
+"""
+
+import math
+import mmap
+import re
+import struct
+from dataclasses import dataclass
+from fnmatch import fnmatch
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from gguf import GGML_QUANT_SIZES, GGUF_DEFAULT_ALIGNMENT, GGMLQuantizationType, GGUFValueType
+
+from hicache.errors import ConfigError
+from hicache.layout import round_up
+from hicache.loader.folder import find_folder, reading
+
+_SPLIT = re.compile(r"-\d{5}-of-(\d{5})\.gguf$")
+_SCALARS = dict(zip([0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12], "BbHhIif?Qqd", strict=True))  # by GGUFValueType
+
+
+def find_gguf(name: str, revision: str | None, required: bool) -> Path | None:
+    """For a file, `repo:QUANT`, `folder:QUANT`, or a folder of one model with no config.json."""
+    path = Path(name).expanduser()
+    if path.is_file() and (required or path.suffix.lower() == ".gguf" or _starts_as_gguf(path)):
+        return path
+    if not path.exists() and path.suffix.lower() == ".gguf":
+        raise ConfigError(f"{name} is missing")
+    repository, quant = name, "*"
+    if not path.exists() and (match := re.fullmatch(r"([^:]+):(\w+)", name)):
+        repository, quant = match[1], "*[-._/]" + "".join(f"[{c.lower()}{c.upper()}]" for c in match[2])
+    elif not required and ((path / "config.json").exists() or not any(path.glob("*.gguf"))):
+        return None
+    elif not path.is_dir():
+        raise ConfigError(f"name the quantisation to fetch, as in {name}:Q4_K_M")
+    patterns = [f"{quant}.gguf", f"{quant}-?????-of-?????.gguf"]
+    folder = find_folder(repository, revision, patterns, nested=True)
+    files = [
+        file for file in folder.rglob("*.gguf") if any(fnmatch(f"/{file.relative_to(folder)}", p) for p in patterns)
+    ]
+    models = {_SPLIT.sub("", str(file)): file for file in files if "mmproj" not in file.name}
+    if len(models) != 1:
+        found = ", ".join(sorted(file.name for file in models.values())) or "none"
+        raise ConfigError(f"{name} must match one GGUF model, but matches {found}")
+    return models.popitem()[1]
+
+
+def _starts_as_gguf(path: Path) -> bool:
+    with reading(path, "GGUF"), path.open("rb") as file:
+        return file.read(4) == b"GGUF"
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    path: Path
+    start: int
+    kind: GGMLQuantizationType
+    shape: tuple[int, ...]  # the slowest dimension first
+
+    @property
+    def row_bytes(self) -> int:
+        block_values, block_bytes = GGML_QUANT_SIZES[self.kind]
+        return self.shape[-1] // block_values * block_bytes
+
+    @property
+    def size_bytes(self) -> int:
+        return math.prod(self.shape[:-1]) * self.row_bytes
+
+    def read(self) -> np.ndarray:
+        """Its bytes, with a row in the last dimension."""
+        with reading(self.path, "GGUF"):
+            return np.fromfile(self.path, np.uint8, self.size_bytes, offset=self.start).reshape(
+                *self.shape[:-1], self.row_bytes
+            )
+
+
+class GgufModel:
+    def __init__(self, path: Path) -> None:
+        """`path` may be any part of a split model."""
+        self.paths = [path]
+        if split := _SPLIT.search(path.name):
+            stem, parts = path.name[: split.start()], range(1, int(split[1]) + 1)
+            self.paths = [path.with_name(f"{stem}-{part:05}-of-{split[1]}.gguf") for part in parts]
+        headers = [_Header(part) for part in self.paths]
+        self.metadata = headers[0].metadata
+        self.tensors = {name: tensor for header in headers for name, tensor in header.tensors.items()}
+        if (parts_count := self.metadata.get("split.count", 1)) > len(self.paths):
+            raise ConfigError(
+                f"{path} is one of {parts_count} parts, whose names must end like -00001-of-{parts_count:05}.gguf"
+            )
+        self.architecture: str = self.require("general.architecture")
+
+    def require(self, key: str) -> Any:
+        if key not in self.metadata:
+            raise ConfigError(f"{self.paths[0]} lacks {key}")
+        return self.metadata[key]
+
+
+class _Header:
+    def __init__(self, path: Path) -> None:
+        with reading(path, "GGUF"), path.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data:
+            self._data, self._at = data, 0
+            magic, version, tensor_count, key_count = self._unpack("4sIQQ")
+            if magic != b"GGUF" or version not in (2, 3):
+                raise ValueError("it does not start as little-endian GGUF of version 2 or 3")
+            self.metadata: dict[str, Any] = {self._string(): self._value(*self._unpack("I")) for _ in range(key_count)}
+            entries = [(self._string(), self._unpack(f"{self._unpack('I')[0]}QIQ")) for _ in range(tensor_count)]
+            start = round_up(self._at, self.metadata.get("general.alignment", GGUF_DEFAULT_ALIGNMENT))
+            self.tensors: dict[str, StoredTensor] = {}
+            for name, (*shape, kind, offset) in entries:
+                if kind not in GGML_QUANT_SIZES:
+                    raise ConfigError(f"{name} in {path} has the type {kind}, which the gguf package does not know")
+                self.tensors[name] = StoredTensor(path, start + offset, GGMLQuantizationType(kind), tuple(shape[::-1]))
+            end = max((tensor.start + tensor.size_bytes for tensor in self.tensors.values()), default=0)
+            if end > len(data):
+                raise ValueError(f"it is truncated to {len(data)} of {end} bytes")
+
+    def _unpack(self, layout: str) -> tuple[Any, ...]:
+        start, self._at = self._at, self._at + struct.calcsize(f"<{layout}")
+        if self._at > len(self._data):
+            raise ValueError("it is truncated within its header")
+        return struct.unpack_from(f"<{layout}", self._data, start)
+
+    def _string(self) -> str:
+        start = self._at + 8
+        self._at = start + int.from_bytes(self._data[self._at : start], "little")
+        if self._at > len(self._data):
+            raise ValueError("it is truncated within its header")
+        return self._data[start : self._at].decode(errors="replace")
+
+    def _value(self, kind: int) -> Any:
+        if kind == GGUFValueType.STRING:
+            return self._string()
+        if kind != GGUFValueType.ARRAY:
+            return self._unpack(_SCALARS[kind])[0]
+        kind, count = self._unpack("IQ")
+        return (
+            list(self._unpack(f"{count}{_SCALARS[kind]}"))
+            if kind in _SCALARS
+            else [self._value(kind) for _ in range(count)]
+        )

@@ -1,0 +1,1 @@
+"""Each source is a small adapter that yields named tensors."""
