@@ -1,8 +1,10 @@
 """Tiny random checkpoints, written by Transformers, and prompts and checks for them."""
 
 import os
+import pydoc_data.topics
 import random
 
+import sentencepiece
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -10,6 +12,7 @@ from hicache import SamplingParams
 from hicache.engine.byte_tokenizer import byte_tokenizer
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PROSE = "".join(pydoc_data.topics.topics.values())[:30_000]
 VOCAB_SIZE = 259
 PAGE_BYTES = 16384  # of the default shape
 SHAPE = {
@@ -36,6 +39,36 @@ def save_checkpoint(folder, model_type="llama", dtype=torch.bfloat16, seed=0, ma
     model.to(dtype).save_pretrained(folder, max_shard_size=max_shard_size)
     byte_tokenizer(VOCAB_SIZE).save_pretrained(folder)
     return folder
+
+
+def save_adapter(model, folder, seed=0, **settings):
+    """A random LoRA adapter, written by PEFT. Returns PEFT's model with it, in float32."""
+    import peft  # slow to import
+
+    torch.manual_seed(seed)
+    config = peft.LoraConfig(
+        **{"r": 4, "lora_alpha": 6, "target_modules": "all-linear", "init_lora_weights": False} | settings
+    )
+    adapted = peft.get_peft_model(AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32), config)
+    adapted.save_pretrained(folder)
+    return adapted.eval()
+
+
+def save_sentencepiece(folder, vocab_size=400, **options):
+    """A tokenizer.model like Llama's."""
+    with (folder / "tokenizer.model").open("wb") as file:
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=iter(PROSE.splitlines()),
+            model_writer=file,
+            model_type="bpe",
+            vocab_size=vocab_size,
+            byte_fallback=True,
+            normalization_rule_name="identity",
+            remove_extra_whitespaces=False,
+            minloglevel=2,
+            **options,
+        )
+    return sentencepiece.SentencePieceProcessor(str(folder / "tokenizer.model"))
 
 
 def random_tokens(count, seed):

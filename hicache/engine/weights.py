@@ -6,17 +6,20 @@
 
 import functools
 from collections.abc import Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from hicache import system
+from hicache.config import ModelConfig
 from hicache.engine.model import ModelInfo
 from hicache.engine.platforms.interface import Platform
 from hicache.engine.sizing import readable
 from hicache.errors import ConfigError
-from hicache.kernels.forms import is_finite, order_of, same_order
+from hicache.kernels.forms import form_of, is_finite, order_of, same_order
 from hicache.kernels.interface import ADAPTER_SLOTS, Linear, LowRank
 from hicache.loader.checkpoint import Checkpoint, Record
 from hicache.loader.digests import FileDigests, combine, tensor_digest
@@ -24,6 +27,7 @@ from hicache.loader.dummy import DUMMY_DIGEST, DummyCheckpoint
 from hicache.loader.encodings.module import FLOATS
 from hicache.loader.lora import load_lora
 from hicache.loader.source import Reader, Source
+from hicache.loader.sources.sharded import save_sharded
 from hicache.models.decoder import HEAD, Decoder
 from hicache.models.modules import LinearModule
 
@@ -185,8 +189,8 @@ class Weights:
     def _check_linear(self, name: str, checkpoint: Checkpoint) -> Linear:
         placed = self._modules.linears[name]
         linear = placed.module.read(checkpoint)
-        if not same_order(order_of(linear.weight), placed.order):
-            raise ConfigError(f"{name} has another activation order than the served one")
+        if form_of(linear.weight) != placed.form or not same_order(order_of(linear.weight), placed.order):
+            raise ConfigError(f"{name} has another table of codes or order of inputs than the served one")
         if not is_finite(linear.weight):
             raise ConfigError(f"{name} has values that are not finite")
         return linear
@@ -202,6 +206,19 @@ class Weights:
 def load_weights(model: ModelInfo, platform: Platform) -> tuple[Decoder[Any], str]:
     weights = Weights(model, platform)
     return weights.decoder, weights.digest
+
+
+def save_sharded_state(config: ModelConfig, folder: Path, part_bytes: int) -> None:
+    """Loads the model first, so that only a whole one is saved."""
+    model = ModelInfo.load(config)
+    if not model.files:
+        raise ConfigError("dummy weights cannot be saved")
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise ConfigError(f"{folder} already exists")
+    from hicache.engine.platforms.cpu import CpuPlatform  # its compiler is slow to import
+
+    with ExitStack() as cleanup:
+        save_sharded(Weights(model, CpuPlatform(1, cleanup)).tensors(), model.files.save_settings, folder, part_bytes)
 
 
 def _join(parts: list[LinearModule], changes: dict[str, LowRank]) -> LowRank | None:

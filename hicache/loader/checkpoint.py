@@ -10,7 +10,7 @@ import torch
 from hicache.errors import ConfigError
 from hicache.kernels.forms import Weight
 from hicache.loader.digests import FileDigests
-from hicache.loader.encodings.module import FLOATS, Encoding, Module
+from hicache.loader.encodings.module import FLOATS, Encoding, Module, Shape
 from hicache.loader.source import Reader, Source
 
 
@@ -62,7 +62,7 @@ class Checkpoint:
     def _module(self, name: str, shape: tuple[int, int]) -> Module:
         return Module(name, *shape, lambda key: f"{name}.{key}" in self._source, functools.partial(self._read, name))
 
-    def _read(self, module: str, key: str, _shape: tuple[int, ...] | None) -> torch.Tensor:
+    def _read(self, module: str, key: str, _shape: Shape | None) -> torch.Tensor:
         name = f"{module}.{key}"
         if name not in self._source:
             raise ConfigError(f"the checkpoint lacks the tensor {name}")

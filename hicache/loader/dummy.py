@@ -6,6 +6,7 @@ import zlib
 import torch
 
 from hicache.loader.checkpoint import Checkpoint, Record
+from hicache.loader.encodings.module import Shape
 from hicache.loader.source import Source
 
 DUMMY_DIGEST = "dummy"  # starts the digest of a tensor that was made up, and so never hashed
@@ -20,9 +21,8 @@ class DummyCheckpoint(Checkpoint):
         self._device = device
         self._digest = f"{DUMMY_DIGEST} {dtype} {device_name} {torch.__version__}"  # all that the values depend on
 
-    def _read(self, module: str, key: str, shape: tuple[int, ...] | None) -> torch.Tensor:
-        assert shape is not None
-        name = f"{module}.{key}"
+    def _read(self, module: str, key: str, wanted: Shape | None) -> torch.Tensor:
+        name, shape = f"{module}.{key}", tuple(size or 1 for size in wanted or ())
         make = functools.partial(_random_tensor, name, shape, self._dtype, self._device)
         self.records[module][name] = Record(self._digest, self._dtype, shape, make)
         return make()

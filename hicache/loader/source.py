@@ -1,10 +1,14 @@
 """What every source of weights is: named tensors, read when asked for."""
 
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import re
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
+
+from hicache.errors import ConfigError
 
 Reader = Callable[[], torch.Tensor]
 
@@ -31,3 +35,27 @@ class Source(Mapping[str, torch.Tensor]):
 
     def __len__(self) -> int:
         return len(self.readers)
+
+
+def by_layer(names: Sequence[str], read: Callable[[Collection[str]], dict[str, torch.Tensor]]) -> dict[str, Reader]:
+    """For a library that reads many tensors at once: each call gets it one layer, which is held until it is used."""
+    layer_of = {name: re.sub(r"(\.\d+)\..*", r"\1", name) for name in names}
+    held: dict[str, torch.Tensor] = {}
+
+    def read_one(name: str) -> torch.Tensor:
+        if (tensor := held.pop(name, None)) is None:
+            held.clear()
+            fresh = read({other for other in names if layer_of[other] == layer_of[name]})
+            tensor = fresh.pop(name)
+            held.update(fresh)
+        return tensor
+
+    return {name: functools.partial(read_one, name) for name in names}
+
+
+@contextmanager
+def needs_extra(extra: str) -> Iterator[None]:
+    try:
+        yield
+    except ImportError as error:
+        raise ConfigError(f"this source needs an extra: pip install '.[{extra}]' ({error})") from error

@@ -7,7 +7,7 @@ from typing import Generic, Protocol
 import torch
 
 from hicache.errors import ConfigError
-from hicache.kernels.forms import Weight, form_of, order_of
+from hicache.kernels.forms import Form, Weight, form_of, order_of
 from hicache.kernels.interface import Backend, Linear, Matrix, Norm
 from hicache.models.spec import ModelSpec
 
@@ -39,6 +39,7 @@ class Placed(Generic[Matrix]):
     module: LinearModule
     matrix: Matrix
     index: int
+    form: Form
     order: torch.Tensor | None
 
 
@@ -110,5 +111,7 @@ class Builder(Generic[Matrix]):
         linears = [part.read(self.tensors) for part in parts]
         matrix = pack(*linears)
         for index, (part, linear) in enumerate(zip(parts, linears, strict=True)):
-            self.modules.linears[part.name] = Placed(part, matrix, index, order_of(linear.weight))
+            self.modules.linears[part.name] = Placed(
+                part, matrix, index, form_of(linear.weight), order_of(linear.weight)
+            )
         return matrix

@@ -1,8 +1,10 @@
 import random
+import sys
 from dataclasses import replace
 
 import pytest
 import torch
+from numba.extending import is_jitted
 
 from hicache.kernels.cpu.backend import CpuBackend
 from hicache.kernels.interface import Activation, Norm
@@ -81,6 +83,13 @@ def test_integer_products_pass_on_what_is_not_finite(value):
 def test_rms_norm():
     norm = Norm(random_tensor(WIDTH, seed=2), 0.25)
     assert_like_reference(lambda backend: lambda ops, x: ops.normalise(x, norm))
+
+
+def test_compiled_functions_have_names_of_their_own():
+    """Kernels that were cached by different processes are linked by these names."""
+    modules = [module for name, module in sys.modules.items() if name.startswith("hicache.kernels.cpu.")]
+    functions = {value.py_func for module in modules for value in vars(module).values() if is_jitted(value)}
+    assert len({(function.__module__, function.__qualname__) for function in functions}) == len(functions) > 10
 
 
 def bind_attention(backend, **shape):

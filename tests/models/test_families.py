@@ -3,6 +3,8 @@ from unittest.mock import Mock
 
 import pytest
 import torch
+import transformers
+from packaging.specifiers import SpecifierSet
 from safetensors.torch import load_file, save_file
 
 from hicache import ConfigError, SamplingParams
@@ -10,39 +12,80 @@ from hicache.config import ModelConfig
 from hicache.engine.model import ModelInfo
 from hicache.kernels.reference import ReferenceBackend
 from hicache.models.decoder import Decoder
-from tests.checkpoints import assert_matches_transformers, random_tokens, save_checkpoint
+from hicache.models.families import FAMILIES
+from tests.checkpoints import assert_matches_transformers, random_tokens, save_checkpoint, save_sentencepiece
+from tests.models.registry import EXAMPLES
 
 PARAMS = SamplingParams(max_tokens=16, temperature=0, logprobs=5, ignore_eos=True)
-SCALED = {"rope_theta": 10000.0, "factor": 8.0, "original_max_position_embeddings": 256}
-CHECKPOINTS = {
-    "llama": {},
-    "tied, sharded, float16": {"tie_word_embeddings": True, "max_shard_size": "100KB", "dtype": torch.float16},
-    "biases": {"attention_bias": True, "mlp_bias": True},
-    "linear": {"rope_parameters": {"rope_type": "linear", "rope_theta": 10000.0, "factor": 4.0}},
-    "llama3": {"rope_parameters": {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0, **SCALED}},
-    "qwen3": {"model_type": "qwen3"},
-    "qwen3 with windows": {
-        "model_type": "qwen3",
-        "use_sliding_window": True,
-        "sliding_window": 70,
-        "max_window_layers": 1,
-    },
-    "qwen3 with yarn": {"model_type": "qwen3", "rope_parameters": {"rope_type": "yarn", **SCALED}},
-}
 
 
-@pytest.mark.parametrize("name", CHECKPOINTS)
-def test_a_tiny_checkpoint_matches_transformers(start, tmp_path, name):
-    folder = save_checkpoint(tmp_path / "model", **CHECKPOINTS[name])
-    prompts = [random_tokens(length, seed=length) for length in (1, 700)]
-    for prompt, result in zip(prompts, start(folder).generate(prompts, PARAMS), strict=True):
+def save_example(folder, name):
+    example = EXAMPLES[name]
+    if transformers.__version__ not in SpecifierSet(example.transformers, prereleases=True):
+        pytest.skip(f"needs Transformers {example.transformers}")
+    return save_checkpoint(folder / "model", example.model_type, **example.settings)
+
+
+def test_every_family_has_an_example():
+    assert {example.model_type for example in EXAMPLES.values()} == FAMILIES.keys()
+
+
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_a_tiny_checkpoint_matches_transformers_cold_and_cached(start, tmp_path, name):
+    folder = save_example(tmp_path, name)
+    prompts = [random_tokens(length, seed=length) for length in (EXAMPLES[name].shortest_prompt, 700)]
+    engine = start(folder, storage="none")
+    cold = engine.generate(prompts, PARAMS)
+    for prompt, result in zip(prompts, cold, strict=True):
         assert_matches_transformers(folder, prompt, result, tolerance=0.03)
+    [cached] = engine.generate(prompts[1:], PARAMS)
+    assert cached.cached_tokens == 699 and cached.logprobs == cold[1].logprobs
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_each_family_starts_on_dummy_weights(start, tmp_path, name):
+    folder = save_example(tmp_path, name)
+    (folder / "model.safetensors").unlink()
+    [result] = start(folder, load_format="dummy", storage="none").generate([random_tokens(5, 0)], PARAMS)
+    assert len(result.token_ids) == PARAMS.max_tokens
+
+
+def test_a_turn_that_is_edited_far_behind_the_window_hits_and_equals_cold(start, tmp_path):
+    folder, history = save_example(tmp_path, "gemma3_text"), random_tokens(600, 0)
+    edited = history[:208] + random_tokens(30, 1)
+    with start(folder) as engine:
+        engine.generate([history], PARAMS)
+    [hit], [cold] = (start(folder, no_prefix_cache=off).generate([edited], PARAMS) for off in (False, True))
+    assert hit.cached_tokens == 208 and hit.logprobs == cold.logprobs
+
+
+def test_long_rope_is_fixed_by_the_model_length_and_is_part_of_the_key(start, tmp_path):
+    folder, prompt = save_example(tmp_path, "phi3, longrope"), random_tokens(400, 0)
+    with start(folder, max_model_len=256) as engine:
+        [short] = engine.generate([prompt[:160]], PARAMS)
+    assert_matches_transformers(folder, prompt[:160], short, tolerance=0.03)
+    engine = start(folder)
+    first, second = (engine.generate([tokens], PARAMS)[0] for tokens in (prompt[:160], prompt))
+    assert first.cached_tokens == 0 and second.cached_tokens >= 160
+    assert_matches_transformers(folder, prompt, second, tolerance=0.03)
+
+
+def test_a_folder_with_only_a_sentencepiece_model_loads(tmp_path):
+    folder, text = save_example(tmp_path, "llama"), "The  cat sat on the naïve mat."
+    for path in folder.glob("tokenizer*"):
+        path.unlink()
+    original = save_sentencepiece(folder)
+    (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "LlamaTokenizer", "add_bos_token": true}')
+    tokens = ModelInfo.load(ModelConfig(model=str(folder))).tokenizer.encode(text, 100)
+    assert tokens == [original.bos_id(), *original.encode(text)]
 
 
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [
         ({"model_type": "gemma"}, "'gemma' is not supported; these are: .*llama"),
+        ({"rope_parameters": {"rope_type": "proportional", "rope_theta": 10000.0}}, "'proportional'"),
+        ({"model_type": "gemma3_text", "final_logit_softcapping": 30.0}, "final_logit_softcapping"),
         ({"hidden_act": "gelu"}, "'gelu'"),
     ],
 )

@@ -1,20 +1,17 @@
 """On real weights, which the first run downloads."""
 
-import pydoc_data.topics
-
 import pytest
 from transformers import AutoTokenizer
 
 from hicache import SamplingParams
-from tests.checkpoints import SMOLLM, assert_matches_transformers
+from tests.checkpoints import PROSE, SMOLLM, assert_matches_transformers
 
 PARAMS = SamplingParams(max_tokens=24, temperature=0, logprobs=5, ignore_eos=True)
 
 
 @pytest.mark.parametrize("length", [5, 100, 4096])
 def test_answers_match_transformers_and_survive_a_restart(start, length):
-    prose = "".join(pydoc_data.topics.topics.values())[:30_000]
-    prompt = AutoTokenizer.from_pretrained(SMOLLM).encode(prose)[:length]
+    prompt = AutoTokenizer.from_pretrained(SMOLLM).encode(PROSE)[:length]
     with start(SMOLLM, device_cache_size="128MB", write_policy="write_back") as engine:
         [cold] = engine.generate([prompt], PARAMS)
     assert_matches_transformers(SMOLLM, prompt, cold, tolerance=0.1)

@@ -37,6 +37,12 @@ class _TileModel(models.PrimitiveModel):
         super().__init__(manager, tile, ir.ArrayType(ir.VectorType(_FLOAT, tile.width), tile.height))
 
 
+def _named(closure: Callable[..., Any], name: str) -> Callable[..., Any]:
+    """Cached kernels link by name, so two closures of one name could stand in for each other."""
+    closure.__qualname__ = name
+    return closure
+
+
 def tiled(body: Callable[..., None]) -> Callable[..., None]:
     """Turn body(zero_tile, first_row, *args) into f(rows, *args), which covers the rows with tiles."""
     tile = inlined(body)
@@ -64,7 +70,7 @@ def tiled(body: Callable[..., None]) -> Callable[..., None]:
                 tile(zeros(1, TILE_WIDTH), row, *arguments)
                 row += 1
 
-    return subroutine(cover)
+    return subroutine(_named(cover, f"{body.__name__}_rows"))
 
 
 def shuffle(builder: ir.IRBuilder, first: ir.Value, second: ir.Value, lanes: Any) -> ir.Value:
@@ -179,7 +185,7 @@ def _define_operator(symbol: Callable[..., Any], instruction: Callable[..., ir.V
     @overload(symbol, strict=False)
     def on_tiles(left: Any, right: Any) -> Callable[..., Floats] | None:
         if isinstance(left, Tile) or isinstance(right, Tile):
-            return lambda left, right: apply(left, right)
+            return _named(lambda left, right: apply(left, right), f"{symbol.__name__}_tiles")
         return None
 
 

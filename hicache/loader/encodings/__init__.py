@@ -4,11 +4,21 @@ from collections.abc import Callable
 from typing import Any
 
 from hicache.errors import ConfigError
+from hicache.loader.encodings.bitsandbytes import BitsAndBytes
+from hicache.loader.encodings.compressed_tensors import CompressedTensors
+from hicache.loader.encodings.floats import Fp8, ModelOpt
 from hicache.loader.encodings.ggml import Ggml
+from hicache.loader.encodings.integers import Awq, Gptq
 from hicache.loader.encodings.module import Encoding
 
 _ENCODINGS: dict[str, Callable[[dict[str, Any]], Encoding]] = {
+    "awq": Awq.of,
+    "bitsandbytes": BitsAndBytes.of,
+    "compressed-tensors": CompressedTensors.of,
+    "fp8": Fp8.of,
     "gguf": lambda _: Ggml(),
+    "gptq": Gptq.of,
+    "modelopt": ModelOpt.of,
 }
 
 

@@ -10,10 +10,10 @@ import gguf
 import torch
 
 from hicache.kernels.forms import Codes, Levels, Quantised
+from hicache.loader.encodings.floats import FP4_LEVELS
 from hicache.loader.encodings.module import Module
 
 _IQ4_LEVELS = tuple(map(float, gguf.quants.IQ4_NL.kvalues))
-_FP4_LEVELS = tuple(level / 2 for level in gguf.quants.MXFP4.kvalues)
 
 
 def _fields(data: torch.Tensor, bits: int, run: int) -> torch.Tensor:
@@ -112,7 +112,7 @@ COMPACT_TYPES: dict[str, tuple[int, Levels, Callable[[torch.Tensor], Codes]]] = 
     "Q6_K": (6, "signed", _q6_k),
     "IQ4_NL": (4, _IQ4_LEVELS, _iq4_nl),
     "IQ4_XS": (4, _IQ4_LEVELS, _iq4_xs),
-    "MXFP4": (4, _FP4_LEVELS, _mxfp4),
+    "MXFP4": (4, FP4_LEVELS, _mxfp4),
 }
 
 

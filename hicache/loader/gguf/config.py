@@ -173,7 +173,7 @@ def settings(model: GgufModel) -> Settings:
 
 def generation(model: GgufModel) -> Settings:
     metadata = model.metadata
-    ends = [metadata.get(f"tokenizer.ggml.{name}_token_id") for name in ("eos", "eot", "eom")]
+    ends = [metadata[key] for name in ("eos", "eot", "eom") if (key := f"tokenizer.ggml.{name}_token_id") in metadata]
     tokens = zip(metadata.get("tokenizer.ggml.tokens", []), metadata.get("tokenizer.ggml.token_type", []), strict=False)
     ends += [token for token, (text, kind) in enumerate(tokens) if text in _ENDS_OF_TURN and kind != TokenType.UNUSED]
     return {name: metadata.get(f"general.sampling.{key}") for key, name in _SAMPLING.items()} | {"eos_token_id": ends}
