@@ -86,7 +86,7 @@ class CacheConfig(_Group):
         *("write_policy", "hicache_write_policy"),
     )
     eviction_policy: Literal["auto", "lru", "lfu"] = _setting(
-        "auto", "Which pages leave memory first; auto is lru.", "eviction_policy", "radix_eviction_policy"
+        "auto", "Which pages go first; auto learns from the traffic.", "eviction_policy", "radix_eviction_policy"
     )
     kv_cache_dtype: Literal["auto", "int8"] = _setting("auto", "auto is 16 bits; int8 about halves every tier's bytes.")
     page_size: Annotated[int, Field(gt=0, le=1024, multiple_of=16)] = _setting(16, "Tokens in a page.")
@@ -114,6 +114,8 @@ class SchedulerConfig(_Group):
     max_queued_requests: PositiveInt = _setting(4096, "With this many requests open, the server answers 429.")
     watchdog_timeout: Duration = _setting(600, "Fail if one step takes longer than this many seconds.")
     crash_dump_folder: Path | None = _setting(None, "Where to write the scheduler's state if the engine fails.")
+    trace_file: Path | None = _setting(None, "Append each request's time, lengths and keyed hashes, for hicache plan.")
+    stats_interval: Duration = _setting(10, "Seconds between the log's lines of statistics, while busy.")
 
 
 class ServerConfig(_Group):

@@ -15,9 +15,10 @@ from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
 
-from hicache.api import cache, openai, operations
+from hicache.api import cache, dashboard, openai, operations
 from hicache.api.access import Access
 from hicache.api.http import error_response
+from hicache.api.metrics import log_while_busy
 from hicache.config import Config, ServerConfig
 from hicache.engine.asynchronous import AsyncEngine
 from hicache.errors import ConfigError, HicacheError
@@ -32,10 +33,12 @@ def create_app(engine: AsyncEngine) -> Starlette:
     @asynccontextmanager
     async def lifespan(_: Starlette) -> AsyncIterator[None]:
         async with engine:
+            reporting = asyncio.create_task(log_while_busy(engine))
             yield
+            reporting.cancel()
 
     app = Starlette(
-        routes=[*openai.ROUTES, *cache.ROUTES, *operations.ROUTES],
+        routes=[*openai.ROUTES, *cache.ROUTES, *operations.ROUTES, *dashboard.ROUTES],
         middleware=[Middleware(Access, engine.core.config.server)],
         exception_handlers=dict.fromkeys((HicacheError, HTTPException), error_response),
         lifespan=lifespan,

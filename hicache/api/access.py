@@ -8,10 +8,11 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from hicache.api import dashboard
 from hicache.api.http import error_response
 from hicache.config import ServerConfig
 
-_OPEN_PATHS = ("/health",)
+_OPEN_PATHS = ("/health", *dashboard.FILE_PATHS)
 
 
 class Access:

@@ -7,6 +7,7 @@ from starlette.routing import Route
 
 from hicache.api.access import require_admin
 from hicache.api.http import engine_of
+from hicache.api.metrics import metrics
 
 
 async def health(request: Request) -> JSONResponse:
@@ -32,6 +33,7 @@ async def clear_storage(request: Request) -> JSONResponse:
 
 ROUTES = [
     Route("/health", health),
+    Route("/metrics", metrics),
     Route("/v1/cache/stats", cache_stats),
     Route("/flush_cache", flush_cache, methods=["POST"]),
     Route("/hicache/storage-backend/clear", clear_storage, methods=["POST"]),

@@ -8,6 +8,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from hicache.config import Config
+from hicache.engine.activity import Activity
 from hicache.engine.assembly import assemble
 from hicache.engine.model import ModelInfo
 from hicache.engine.output import Detokenizer, ReplyWriter, Sink, StopFilter
@@ -27,6 +28,7 @@ class Core:
         self._model = ModelInfo.load(config.model)
         self.tokenizer = self._model.tokenizer
         with ExitStack() as cleanup:
+            self.activity = Activity(config.scheduler.trace_file, config.cache.page_size, cleanup)
             assembly = assemble(config, self._model, cleanup)
             # Also runs at exit, so that write-back loses nothing in a program that never closes it.
             self.close = weakref.finalize(self, cleanup.pop_all().close)
@@ -69,9 +71,11 @@ class Core:
 
     def submit(self, request: Request, sink: Sink) -> Sequence:
         """`sink` gets each piece of the reply, or an error, on the engine's thread."""
+        sink = watch = self.activity.watch(request, sink)
         detokenizer = Detokenizer(self.tokenizer, request.tokens if request.continues_text else [])
         writer = ReplyWriter(detokenizer, StopFilter(request.params.stop), len(request.tokens), sink)
         sequence = Sequence(list(request.tokens), self._sampling(request), request.namespace, writer, request.caching)
+        sequence.on_cancel = watch.cancel
         self.loop.submit(sequence)
         return sequence
 

@@ -80,6 +80,7 @@ class StepLoop:
 
     def cancel(self, sequence: Sequence) -> None:
         self._mailbox.post(lambda: self._scheduler.remove(sequence))
+        self._mailbox.post(sequence.on_cancel)
 
     def run(self, make_task: Callable[[Scheduler], Task[Value]]) -> Future[Value]:
         """Resume a generator between steps until it returns. Cancelling the future closes it."""

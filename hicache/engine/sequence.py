@@ -1,5 +1,6 @@
 """A request as the scheduler sees it: tokens, sampling settings, and someone to tell."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
@@ -45,6 +46,7 @@ class Sequence:
     namespace: Namespace
     listener: Listener
     caching: Caching = Caching.STORAGE
+    on_cancel: Callable[[], None] = lambda: None
     has_replied: bool = False
     hits: Hits | None = None  # of the prompt, when it first ran
 
