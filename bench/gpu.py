@@ -18,7 +18,6 @@ from hicache import Engine, SamplingParams
 from hicache.config import ModelConfig
 from hicache.engine.model import ModelInfo
 from hicache.kernels.cuda.device import CudaDevice
-from hicache.layout import PageLayout
 from hicache.models.shapes import SHAPES
 from hicache.tiers.cuda import CudaPages, PinnedPages
 from hicache.workers import Workers
@@ -45,7 +44,7 @@ class Benchmark:
         self._shape, self._shrink = shape, shrink
         self._device = CudaDevice()
         self._spec = spec = ModelInfo.load(ModelConfig.model_validate({"model": shape, "load_format": "dummy"})).spec
-        self._layout = PageLayout(spec.layers, spec.kv_heads, spec.head_dim, 16, torch.bfloat16)
+        self._layout = spec.page_layout(16, torch.bfloat16)
         self._token_bytes = self._layout.page_bytes // self._layout.page_size
         attention_width = 2 * (spec.heads + spec.kv_heads) * spec.head_dim
         self._layer_weights = spec.layers * spec.hidden_size * (attention_width + 3 * spec.mlp_size)

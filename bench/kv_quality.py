@@ -12,7 +12,7 @@ from hicache.config import ModelConfig
 from hicache.engine.model import ModelInfo
 from hicache.kernels.cpu.backend import CpuBackend
 from hicache.kernels.interface import Span, StepLimits
-from hicache.layout import PageLayout, ceil_div
+from hicache.layout import ceil_div
 from hicache.loader.checkpoint import Checkpoint
 from hicache.models.decoder import Decoder
 from hicache.tiers.memory import RamPages
@@ -25,7 +25,7 @@ def logprobs(model: ModelInfo, tokens: list[int], kv_dtype: torch.dtype) -> torc
     """[tokens, vocabulary]. Each token is a span of its own, so that each gets logits."""
     assert model.files is not None
     spec, backend = model.spec, CpuBackend(system.allowed_cores())
-    layout = PageLayout(spec.layers, spec.kv_heads, spec.head_dim, 16, kv_dtype)
+    layout = spec.page_layout(16, kv_dtype)
     table = list(range(ceil_div(len(tokens), layout.page_size)))
     decoder = Decoder(spec, Checkpoint(model.files.open(), model.encoding), backend)
     step = backend.prepare(decoder, layout, RamPages(layout, len(table)).tensor, StepLimits(_ROWS, _ROWS, len(tokens)))

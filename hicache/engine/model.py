@@ -38,7 +38,7 @@ class ModelInfo:
     @staticmethod
     def load(config: ModelConfig) -> "ModelInfo":
         is_dummy = config.load_format == "dummy"
-        files = None if is_dummy and config.model in SHAPES else _find(config)
+        files = None if is_dummy and config.model in SHAPES else find_model(config)
         settings, generation = (files.settings, files.generation) if files else (SHAPES[config.model], {})
         spec, architecture = _read_architecture(config, settings)
         tokenizer = _load_tokenizer(config, files, spec.vocab_size)
@@ -62,7 +62,7 @@ class ModelInfo:
         """The tensors of another checkpoint, which must differ from this model in its weights alone."""
         if config.load_format == "dummy":
             raise ConfigError("an update needs real weights, not load_format dummy")
-        files = _find(config)
+        files = find_model(config)
         spec, _ = _read_architecture(config, files.settings)
         differences = [
             field.name for field in fields(spec) if getattr(spec, field.name) != getattr(self.spec, field.name)
@@ -72,10 +72,6 @@ class ModelInfo:
         if differences:
             raise ConfigError(f"{config.model} differs from the served model in {', '.join(differences)}")
         return files.open()
-
-
-def _find(config: ModelConfig) -> ModelFiles:
-    return find_model(config.model, config.revision, config.load_format, None)
 
 
 def _read_architecture(config: ModelConfig, settings: dict[str, Any]) -> tuple[ModelSpec, Any]:

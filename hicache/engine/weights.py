@@ -53,7 +53,7 @@ class Weights:
 
     def __init__(self, model: ModelInfo, platform: Platform, tensors: Mapping[str, torch.Tensor] | None = None) -> None:
         """Loads the model's own files, unless `tensors` is given."""
-        self._model = model
+        self.model = model
         self._backend = platform.backend
         self._embedding = f"{model.spec.names.root}.{model.spec.names.embedding}"
         tensors = model.files.open() if tensors is None and model.files else tensors
@@ -117,7 +117,7 @@ class Weights:
         base, stamp = self.digest, FileDigests(source.files)
         staged = Source.of({name: self._stage(name, source[name]) for name in names})
         stamp.remember()  # refuses files that changed meanwhile
-        checkpoint = Checkpoint(Source(self.tensors().readers | staged.readers), self._model.encoding)
+        checkpoint = Checkpoint(Source(self.tensors().readers | staged.readers), self.model.encoding)
         modules = dict.fromkeys(self._module_of[name] for name in names)
         linears = {name: self._check_linear(name, checkpoint) for name in modules if name in self._modules.linears}
         norms = [name for name in modules if name in self._modules.norms]
@@ -143,9 +143,12 @@ class Weights:
         """The served checkpoint. A tensor that has changed by the time it is read raises ConfigError."""
         return Source({name: functools.partial(_read_back, name, record) for name, record in self._records.items()})
 
+    def tensor_digests(self) -> dict[str, str]:
+        return {name: record.digest for name, record in self._records.items()}
+
     def _full_name(self, name: str) -> str:
         """A checkpoint of the bare decoder leaves out the first part."""
-        root = self._model.spec.names.root
+        root = self.model.spec.names.root
         return name if name.partition(".")[0] in (root, HEAD) else f"{root}.{name}"
 
     def _canonical(self, tensors: Mapping[str, torch.Tensor], is_tied: bool) -> Source:
@@ -160,8 +163,7 @@ class Weights:
             for name, record in records.items():
                 self._records[name] = replace(record, read=self._unpacker(module, name, record) or record.read)
                 self._module_of[name] = module
-        digests = {name: record.digest for name, record in self._records.items()}
-        return combine(digests | ({"": repr(self._model.encoding)} if self._model.encoding else {}))
+        return combine(self.tensor_digests() | ({"": repr(self.model.encoding)} if self.model.encoding else {}))
 
     def _unpacker(self, module: str, name: str, record: Record) -> Reader | None:
         """Reads a weight from the device if it lies there unrounded, so that neither its file nor a copy is needed."""

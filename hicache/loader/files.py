@@ -5,10 +5,11 @@ import json
 import shutil
 import tempfile
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from hicache.config import ModelConfig
 from hicache.errors import ConfigError
 from hicache.loader.folder import TOKENIZER_FILES, find_folder, read_json, shards
 from hicache.loader.gguf import config as gguf_config
@@ -16,7 +17,7 @@ from hicache.loader.gguf.file import GgufModel, find_gguf
 from hicache.loader.gguf.tensors import open_gguf
 from hicache.loader.gguf.tokenizer import gguf_tokenizer
 from hicache.loader.source import Source
-from hicache.loader.sources import runai, sharded
+from hicache.loader.sources import remote, runai, sharded
 from hicache.loader.sources.pytorch import open_pytorch
 from hicache.loader.sources.safetensors import Strategy, open_safetensors
 from hicache.loader.sources.tensorizer import open_tensorizer
@@ -38,6 +39,7 @@ class ModelFiles:
     generation: dict[str, Any]  # as in generation_config.json
     open: Callable[[], Source]
     tokenizer: Callable[[], Any] | None = None  # where it is not in the folder
+    scratch: tempfile.TemporaryDirectory[str] | None = None  # keeps a folder of fetched settings
 
     def save_settings(self, folder: Path) -> None:
         """All but the weights, as a Transformers folder holds it."""
@@ -51,7 +53,10 @@ class ModelFiles:
             (folder / name).write_text(json.dumps(content, indent=2))
 
 
-def find_model(name: str, revision: str | None, load_format: str, strategy: Strategy | None) -> ModelFiles:
+def find_model(config: ModelConfig) -> ModelFiles:
+    name, revision, load_format = config.model, config.revision, config.load_format
+    if load_format == "remote_instance" or name.startswith(("http://", "https://")):
+        return _from_server(config)
     if name.startswith("s3://"):
         return _from_bucket(name, load_format)
     if load_format in ("auto", "gguf", "dummy") and (path := find_gguf(name, revision, load_format == "gguf")):
@@ -60,7 +65,7 @@ def find_model(name: str, revision: str | None, load_format: str, strategy: Stra
         return ModelFiles(path.parent, settings, generation, lambda: open_gguf(model), lambda: gguf_tokenizer(model))
     folder = find_folder(name, revision, TOKENIZER_FILES)
     revision = revision if Path(name).expanduser().is_dir() else folder.name  # the commit, in case its branch moves on
-    return _from_folder(folder, functools.partial(_open, name, revision, load_format, strategy))
+    return _from_folder(folder, functools.partial(_open, name, revision, load_format, config.safetensors_load_strategy))
 
 
 def _from_folder(folder: Path, open_source: Callable[[], Source]) -> ModelFiles:
@@ -73,10 +78,18 @@ def _from_folder(folder: Path, open_source: Callable[[], Source]) -> ModelFiles:
     return ModelFiles(folder, settings, optional("generation_config.json"), open_source)
 
 
+def _from_server(config: ModelConfig) -> ModelFiles:
+    if config.load_format not in ("auto", "remote_instance") or not config.model.startswith(("http://", "https://")):
+        raise ConfigError("another hicache is named by its http(s) URL, with the load format auto or remote_instance")
+    scratch = tempfile.TemporaryDirectory(prefix="hicache-")
+    source = remote.open_remote(config.model, config.source_key, Path(scratch.name))
+    return replace(_from_folder(Path(scratch.name), lambda: source), scratch=scratch)
+
+
 def _from_bucket(url: str, load_format: str) -> ModelFiles:
     if load_format not in ("auto", "runai_streamer", "dummy"):
         raise ConfigError(f"a model in S3 is read with the load format runai_streamer, not {load_format}")
-    scratch = tempfile.TemporaryDirectory(prefix="hicache-")  # lasts as long as the function below
+    scratch = tempfile.TemporaryDirectory(prefix="hicache-")
 
     def open_source() -> Source:
         names = [path.name for path in shards(Path(scratch.name) / "model.safetensors")]
@@ -85,7 +98,7 @@ def _from_bucket(url: str, load_format: str) -> ModelFiles:
     runai.fetch_settings(url, Path(scratch.name))
     if not (Path(scratch.name) / "config.json").exists():
         raise ConfigError(f"{url} holds no config.json")
-    return _from_folder(Path(scratch.name), open_source)
+    return replace(_from_folder(Path(scratch.name), open_source), scratch=scratch)
 
 
 def _open(name: str, revision: str | None, load_format: str, strategy: Strategy | None) -> Source:

@@ -3,7 +3,10 @@
 from dataclasses import asdict, dataclass, fields
 from typing import Any, Literal
 
+import torch
+
 from hicache.kernels.interface import Activation, Rope
+from hicache.layout import PageLayout
 
 
 @dataclass(frozen=True)
@@ -61,6 +64,9 @@ class ModelSpec:
     activation: Activation = Activation()
     experts: ExpertsSpec | None = None
     names: Names = Names()
+
+    def page_layout(self, page_size: int, dtype: torch.dtype) -> PageLayout:
+        return PageLayout(self.layers, self.kv_heads, self.head_dim, page_size, dtype)
 
     def identity(self) -> dict[str, Any]:
         """Fields at their defaults are left out, so that adding a field changes no existing key."""

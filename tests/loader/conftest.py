@@ -9,7 +9,6 @@ from hicache.engine.platforms.cpu import CpuPlatform
 from hicache.engine.weights import Weights
 from hicache.kernels.interface import Span, StepLimits
 from hicache.kernels.reference import ReferenceBackend
-from hicache.layout import PageLayout
 from tests.checkpoints import random_tokens
 
 PROMPT = random_tokens(40, seed=0)
@@ -21,7 +20,7 @@ class Loaded:
     def __init__(self, model, platform, tensors=None, **options):
         self.info = ModelInfo.load(ModelConfig(model=str(model), **options))
         self.weights, spec = Weights(self.info, platform, tensors), self.info.spec
-        layout = PageLayout(spec.layers, spec.kv_heads, spec.head_dim, 16, torch.float16)
+        layout = spec.page_layout(16, torch.float16)
         pages = torch.zeros(13, layout.page_bytes, dtype=torch.uint8)
         self._step = platform.backend.prepare(self.weights.decoder, layout, pages, StepLimits(120, 3, 48))
 

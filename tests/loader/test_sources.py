@@ -1,7 +1,10 @@
 import functools
 import os
 import shutil
+import socket
 import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 from types import SimpleNamespace
@@ -9,16 +12,23 @@ from types import SimpleNamespace
 import psutil
 import pytest
 import torch
+import uvicorn
 from huggingface_hub import snapshot_download
 from safetensors.torch import load_file
+from starlette.applications import Starlette
+from starlette.middleware import Middleware
 
 from hicache import ConfigError, system
-from hicache.config import ModelConfig
+from hicache.api import weights_source
+from hicache.api.access import Access
+from hicache.config import ModelConfig, ServerConfig
 from hicache.engine.model import ModelInfo
+from hicache.engine.weights import save_sharded_state
 from hicache.loader import digests
 from hicache.loader.sources import safetensors
 from tests.checkpoints import save_checkpoint
 from tests.loader.conftest import assert_same
+from tests.loader.gguf_files import write_gguf
 
 
 def first_shard(folder):
@@ -105,6 +115,75 @@ def test_other_files_give_the_same_model_and_are_refused_when_cut_short(load, ti
     os.truncate(file, file.stat().st_size // 2)
     with pytest.raises(ConfigError, match=f"{file.name} is not a whole"):
         load(bare)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"load_format": "runai_streamer"}, *({"safetensors_load_strategy": way} for way in ("eager", "prefetch"))],
+    ids=str,
+)
+def test_every_way_of_reading_safetensors_gives_the_same_model(load, tiny_model, tmp_path, options):
+    assert_same(load(save_checkpoint(tmp_path, max_shard_size="300KB"), **options), load(tiny_model))
+
+
+def test_a_model_streams_from_s3(load, tiny_model, monkeypatch):
+    import boto3
+    from moto.server import ThreadedMotoServer
+
+    (server := ThreadedMotoServer("127.0.0.1", 0, verbose=False)).start()
+    settings = {"ENDPOINT_URL": "http://{}:{}".format(*server.get_host_and_port()), "EC2_METADATA_DISABLED": "true"}
+    settings |= {"ACCESS_KEY_ID": "test", "SECRET_ACCESS_KEY": "test", "DEFAULT_REGION": "us-east-1"}
+    for name, value in settings.items():
+        monkeypatch.setenv(f"AWS_{name}", value)
+    monkeypatch.setenv("RUNAI_STREAMER_S3_USE_VIRTUAL_ADDRESSING", "0")
+    try:
+        (client := boto3.client("s3")).create_bucket(Bucket="models")
+        for path in tiny_model.iterdir():
+            client.upload_file(str(path), "models", f"tiny/{path.name}")
+        assert_same(load("s3://models/tiny"), load(tiny_model))
+        with pytest.raises(ConfigError, match="s3://models/other holds no config.json"):
+            load("s3://models/other")
+    finally:
+        server.stop()
+
+
+@pytest.mark.parametrize("kind", ["safetensors", "Q8_0"])
+def test_sharded_state_gives_the_same_model_and_misses_no_part(load, tmp_path, kind):
+    model, saved = save_checkpoint(tmp_path / "model", intermediate_size=224), tmp_path / "saved"
+    if kind != "safetensors":
+        write_gguf(model, model := tmp_path / "model.gguf", kind)
+    save_sharded_state(ModelConfig(model=str(model)), saved, part_bytes=100_000)
+    original, copy = load(model, reference=True), load(saved, reference=True, load_format="sharded_state")
+    assert_same(copy, original)
+    assert copy.info.tokenizer.encode("a b", 9) == original.info.tokenizer.encode("a b", 9)
+    with pytest.raises(ConfigError, match="already exists"):
+        save_sharded_state(ModelConfig(model=str(model)), saved, part_bytes=100_000)
+    (saved / "model-rank-0-part-1.safetensors").unlink()
+    with pytest.raises(ConfigError, match="part-1.safetensors is missing"):
+        load(saved)
+
+
+def test_a_model_loads_from_another_server_as_it_now_is(load, tiny_model):
+    first, name = load(tiny_model), "model.layers.0.mlp.up_proj.weight"
+
+    def negate():
+        first.weights.apply(first.weights.check_update({name: -first.weights.tensors()[name]}))
+
+    app = Starlette(routes=weights_source.ROUTES, middleware=[Middleware(Access, ServerConfig(admin_key="secret"))])
+    app.state.engine = SimpleNamespace(core=first)
+    server = uvicorn.Server(uvicorn.Config(app, log_level="warning"))
+    with socket.create_server(("127.0.0.1", 0)) as listener, ThreadPoolExecutor() as threads, ExitStack() as cleanup:
+        threads.submit(server.run, [listener])
+        cleanup.callback(setattr, server, "should_exit", True)
+        url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+        negate()
+        assert_same(load(url, source_key="secret"), first)
+        with pytest.raises(ConfigError, match="403: give its admin key as --source-key"):
+            load(url, source_key="wrong")
+        source = ModelInfo.load(ModelConfig(model=url, source_key="secret")).files.open()
+        negate()
+        with pytest.raises(ConfigError, match="changed while they were being loaded"):
+            source[name]
 
 
 def test_a_pickle_is_never_run(load, bare):

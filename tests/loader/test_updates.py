@@ -1,11 +1,17 @@
 import shutil
+import socket
+from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
+from multiprocessing.shared_memory import SharedMemory
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save
+from torch import distributed
 
 from hicache import ConfigError
 from hicache.config import ModelConfig
+from hicache.loader import updates
 from tests.checkpoints import save_checkpoint
 from tests.loader.conftest import assert_same
 from tests.models.registry import EXAMPLES
@@ -86,3 +92,53 @@ def test_a_bad_update_is_refused_with_its_cause(load, tiny_model, tmp_path):
     with pytest.raises(ConfigError, match="differs from the served model in rope"):
         model.info.open_replacement(ModelConfig(model=str(other)))
     assert_same(model, load(tiny_model))
+
+
+SENT = {KEYS: torch.arange(6.0).view(2, 3).bfloat16(), NORM: torch.ones(5)}
+
+
+def test_tensors_arrive_in_a_body_or_in_shared_memory():
+    body = save(SENT)
+    torch.testing.assert_close(updates.from_body(body), SENT)
+    with pytest.raises(ConfigError, match="not whole safetensors"):
+        updates.from_body(body[:-1])
+    segment = SharedMemory(create=True, size=len(body))
+    try:
+        segment.buf[:] = body
+        torch.testing.assert_close(dict(updates.from_shared_memory(segment.name)), SENT)
+    finally:
+        segment.unlink()
+    for name, cause in [(segment.name, "is missing"), ("a/b", "not the name"), ("..", "not the name")]:
+        with pytest.raises(ConfigError, match=cause):
+            updates.from_shared_memory(name)
+
+
+def send_as_for_sglang(port):
+    """A group that is made by torch's own helper, as RL frameworks make theirs."""
+    timeout, name = timedelta(seconds=30), "weight_update_group"
+    store, *_ = next(distributed.rendezvous(f"tcp://127.0.0.1:{port}", 0, 2, timeout=timeout))
+    group, _ = distributed.distributed_c10d._new_process_group_helper(
+        2, 0, [], distributed.Backend("gloo"), distributed.PrefixStore(name, store), group_name=name, timeout=timeout
+    )
+    for tensor in SENT.values():
+        group.broadcast(tensor, 0).wait()
+
+
+def send_with_our_group(port):
+    updates.UpdateGroup("127.0.0.1", port, 0, 2, timeout_s=30).send(SENT)
+
+
+@pytest.mark.parametrize("send", [send_as_for_sglang, send_with_our_group])
+def test_tensors_arrive_from_a_distributed_group(monkeypatch, send):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    with ThreadPoolExecutor() as trainer:
+        sending = trainer.submit(send, port)
+        group = updates.UpdateGroup("127.0.0.1", port, 1, 2, timeout_s=30)
+        for dtype, shape, cause in [("load", [1], "dtype load"), ("int8", [-1], "shape"), ("int8", [1 << 50], "RAM")]:
+            with pytest.raises(ConfigError, match=cause):
+                group.receive([KEYS], [dtype], [shape])
+        torch.testing.assert_close(group.receive(list(SENT), ["torch.bfloat16", "float32"], [[2, 3], [5]]), SENT)
+        sending.result()
+    group.close()

@@ -18,3 +18,10 @@ def test_answers_match_transformers_and_survive_a_restart(start, length):
     [restored] = start(SMOLLM, device_cache_size="128MB").generate([prompt], PARAMS)
     assert restored.cached_tokens_by_tier["storage"] == (length - 1) // 16 * 16
     assert restored.logprobs == cold.logprobs
+
+
+@pytest.mark.parametrize("model", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-360M-Instruct"])
+def test_other_real_models_match_transformers(start, model):
+    prompt = AutoTokenizer.from_pretrained(model).encode(PROSE[:300])
+    [result] = start(model, storage="none").generate([PROSE[:300]], PARAMS)
+    assert_matches_transformers(model, prompt, result, tolerance=0.1)
