@@ -107,8 +107,11 @@ class FaultyStore:
         children = [child for child, (parent, *_) in self._pages.items() if parent == key]
         return bool(self._pages.pop(key, None)) + sum(map(self.delete, children))
 
-    def delete_prefix(self, keys):
-        return self.delete(keys[-1])
+    def discard(self, run):
+        self.delete(run[0])
+
+    def delete_prefix(self, run):
+        return self.delete(run[-1] if run else run.parent)
 
     def has_children(self, key):
         return any(parent == key for parent, *_ in self._pages.values())
