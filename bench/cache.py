@@ -19,7 +19,7 @@ import torch
 import typer
 
 from hicache.layout import PageLayout
-from hicache.radix.keys import Namespace, page_keys
+from hicache.radix.keys import Namespace
 from hicache.system import aligned_rows
 from hicache.tiers.cache import TieredCache
 from hicache.tiers.memory import CpuDevicePages
@@ -41,7 +41,7 @@ def restore(folder: Path, count: int = 2048, rounds: int = 7) -> None:
     """Into a pool that has been touched, from files that are not in the page cache."""
     pool, pages = CpuDevicePages(SMOLLM_PAGE, count, Workers(0, "unused")), list(range(count))
     pool.rows[:] = np.random.default_rng(0).integers(256, size=pool.rows.shape, dtype=np.uint8)
-    keys = page_keys(NAMESPACE.root, pages, 1)
+    keys = Run.of_tokens(NAMESPACE, pages, 1)
     for key, row in zip(keys, pool.rows, strict=True):
         (folder / key.hex()).write_bytes(row.data)
     for kind in LOCAL_STORES.values():
@@ -149,16 +149,13 @@ def _run_prompt(cache: TieredCache, tokens: list[int]) -> None:
     cache.release(lease, tokens, len(tokens))
 
 
-def _chain_keys(chain: int, count: int) -> list[bytes]:
-    return page_keys(NAMESPACE.root, [chain] * count, 1)
+def _chain_keys(chain: int, count: int) -> Run:
+    return Run.of_tokens(NAMESPACE, [chain] * count, 1)
 
 
-def _write_chain(store: LocalStore, keys: list[bytes], data: np.ndarray, slices: int, run_pages: int) -> None:
+def _write_chain(store: LocalStore, keys: Run, data: np.ndarray, slices: int, run_pages: int) -> None:
     for start in range(0, len(keys), run_pages):
-        run, rows = (
-            Run(keys[: start + run_pages], NAMESPACE.root, 0, NAMESPACE.tenant).after(start),
-            data[start:][:run_pages],
-        )
+        run, rows = keys[start:][:run_pages], data[start:][:run_pages]
         store.write(run, rows, [checksums(key, row, slices) for key, row in zip(run.keys, rows, strict=True)])
 
 

@@ -39,6 +39,7 @@ _TIER_GAUGES = {
     "pages_in_use": "Pages that running requests hold.",
     "pending_writes": "Pages on their way to the tier.",
     "written_today_bytes": "Counted against --storage-write-budget.",
+    "shared_up": "Whether the last exchange with the shared store succeeded.",
 }
 _TIER_COUNTERS = {
     "hit_tokens": "Prompt tokens that the tier served.",
@@ -49,6 +50,8 @@ _TIER_COUNTERS = {
     "read_seconds": "Time that those reads took.",
     "written_bytes": "Moved into the tier.",
     "write_seconds": "Time that those writes took.",
+    "shared_read_bytes": "Read from the shared store.",
+    "shared_written_bytes": "Written to the shared store.",
 }
 
 
@@ -98,14 +101,12 @@ def _log_line(before: Stats, stats: Stats, seconds: float) -> str:
     prompt, generated = (stats[field] - before[field] for field in ("prompt_tokens", "generated_tokens"))
     tiers = {name: tier for name, tier in stats["tiers"].items() if tier}
     hits = {name: stats["cached_tokens_by_tier"][name] - before["cached_tokens_by_tier"][name] for name in tiers}
+    sized = [(name, tier) for name, tier in tiers.items() if tier["capacity_bytes"]]
     parts = [
         f"{stats['running_requests']} running, {stats['waiting_requests']} waiting",
         f"{prompt / seconds:,.0f} prompt and {generated / seconds:,.0f} generated tokens/s",
         *(["hit " + ", ".join(f"{name} {tokens / prompt:.0%}" for name, tokens in hits.items())] if prompt else []),
-        "full "
-        + ", ".join(
-            f"{name} {tier['used_bytes'] / max(tier['capacity_bytes'], 1):.0%}" for name, tier in tiers.items()
-        ),
+        "full " + ", ".join(f"{name} {tier['used_bytes'] / tier['capacity_bytes']:.0%}" for name, tier in sized),
     ]
     for field in ("dropped_writes", "faults"):
         if count := sum(tier.get(field, 0) - before["tiers"][name].get(field, 0) for name, tier in tiers.items()):

@@ -7,7 +7,7 @@ import os
 from typing import Annotated, Any, Literal, get_args, get_origin
 
 import typer
-from pydantic import ByteSize
+from pydantic import ByteSize, SecretStr
 from pydantic.fields import FieldInfo
 
 from hicache.config import settings
@@ -52,6 +52,8 @@ def _flag(group: str, name: str, aliases: list[str], field: FieldInfo) -> inspec
 
 
 def _as_typed(value: Any) -> str:
+    if isinstance(value, SecretStr):
+        return value.get_secret_value()
     return value.human_readable(decimal=value % 1000 == 0) if isinstance(value, ByteSize) else str(value)
 
 

@@ -1,15 +1,15 @@
 """The tiers and their policies."""
 
+import re
 from pathlib import Path
 from typing import Annotated, Literal
+from urllib.parse import urlsplit
 
-from pydantic import (
-    ByteSize,
-    Field,
-    model_validator,
-)
+from pydantic import ByteSize, Field, SecretStr, field_validator, model_validator
 
 from hicache.config.fields import Duration, Group, setting
+
+_STORAGE = re.compile(r"none|(?P<local>file|lmdb)?(?:(?(local),)(?P<url>[a-z][a-z0-9+.-]*://\S+))?")
 
 
 class CacheConfig(Group):
@@ -23,8 +23,10 @@ class CacheConfig(Group):
     hicache_ratio: Annotated[float, Field(ge=0)] | None = setting(
         None, "The host pool as a multiple of the device pool."
     )
-    storage: Literal["file", "lmdb", "none"] = setting(
-        "file", "The storage tier.", "storage", "hicache_storage_backend"
+    storage: SecretStr = setting(  # a URL may hold a password
+        SecretStr("file"),
+        "file, lmdb, none, a shared store (valkey://, redis://, s3://), or one in front of the other: file,URL.",
+        *("storage", "hicache_storage_backend"),
     )
     storage_dir: Path | None = setting(None, "Where the store lives. Default: the user's cache folder.")
     storage_size: ByteSize | None = setting(
@@ -49,11 +51,31 @@ class CacheConfig(Group):
     page_size: Annotated[int, Field(gt=0, le=1024, multiple_of=16)] = setting(16, "Tokens in a page.")
     no_prefix_cache: bool = setting(False, "Compute every prompt in full.", "no_prefix_cache", "disable_radix_cache")
 
+    @field_validator("storage")
+    @classmethod
+    def _names_stores(cls, storage: SecretStr) -> SecretStr:
+        if not storage or not (match := _STORAGE.fullmatch(storage.get_secret_value())):
+            raise ValueError("give file, lmdb, none, a URL, or file,URL")
+        try:  # the parser's own message would quote the URL
+            parts = urlsplit(match["url"] or "")
+            is_clear = parts.port != 0 and "@" not in parts.path + parts.query + parts.fragment
+        except ValueError:
+            is_clear = False
+        if not is_clear:
+            raise ValueError("the URL is not valid; in credentials, write / ? # [ ] as %2F %3F %23 %5B %5D")
+        return storage
+
     @model_validator(mode="after")
     def _one_host_size(self) -> "CacheConfig":
         if sum(size is not None for size in (self.host_cache_size, self.hicache_size, self.hicache_ratio)) > 1:
             raise ValueError("give only one of host_cache_size, hicache_size and hicache_ratio")
         return self
+
+    def stores(self) -> tuple[str | None, str | None]:
+        """The kind of the local store, and the URL of the shared one."""
+        match = _STORAGE.fullmatch(self.storage.get_secret_value())
+        assert match is not None
+        return match["local"], match["url"]
 
     def host_bytes(self, device_bytes: int) -> int | None:
         if self.hicache_size is not None:

@@ -14,20 +14,31 @@ from hicache.tiers.storage import StorageTier
 from hicache.tiers.storage.writes import WRITE_STALL_S
 from hicache.tiers.stores import LOCAL_STORES
 from hicache.tiers.stores.protocol import Store, StoreLimits
+from hicache.tiers.stores.schemes import open_shared_store
 from hicache.workers import Workers
 
 logger = logging.getLogger(__name__)
 
 
-def open_store(config: CacheConfig, writer: Workers, cleanup: ExitStack) -> Store | None:
-    if config.storage == "none" or config.no_prefix_cache or config.storage_size == 0:
-        return None
-    directory = system.storage_directory(config.storage_dir)
-    limits = StoreLimits(config.storage_size, config.storage_ttl, config.storage_write_budget)
-    store = LOCAL_STORES[config.storage](directory, limits)
-    cleanup.callback(lambda: wait([writer.submit(store.close)], WRITE_STALL_S))
-    logger.info("KV pages, which can reveal their prompts, are stored in %s", directory)
-    return store
+def open_store(config: CacheConfig, writer: Workers, cleanup: ExitStack) -> list[Store]:
+    """The local store, the shared one, both in that order, or neither."""
+    local, url = (None, None) if config.no_prefix_cache else config.stores()
+    stores: list[Store] = []
+
+    def keep(store: Store, place: object) -> None:
+        stores.append(store)
+        cleanup.callback(lambda: wait([writer.submit(store.close)], WRITE_STALL_S))
+        logger.info("KV pages, which can reveal their prompts, are stored in %s", place)
+
+    if local and config.storage_size != 0:
+        directory = system.storage_directory(config.storage_dir)
+        limits = StoreLimits(config.storage_size, config.storage_ttl, config.storage_write_budget)
+        keep(LOCAL_STORES[local](directory, limits), directory)
+    if url and not local and (config.storage_dir or config.storage_size):
+        logger.warning("--storage-dir and --storage-size are for a local store; --storage file,URL puts one in front")
+    if url:
+        keep(shared := open_shared_store(url, config.storage_ttl), shared.address)
+    return stores
 
 
 def join_tiers(
@@ -39,7 +50,7 @@ def join_tiers(
 ) -> TieredCache:
     cache = TieredCache.of(device, host, storage, config.eviction_policy, config.write_policy, wake)
     for name, tier in cache.stats().items():
-        if tier:
+        if tier and tier["capacity_bytes"]:
             size, tokens = sizing.readable(tier["capacity_bytes"]), f"{tier['capacity_tokens']:,}"
             logger.info("%s tier: %s, %s tokens", name.title(), size, tokens)
     return cache

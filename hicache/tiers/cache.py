@@ -17,6 +17,7 @@ from hicache.tiers.memory import DeviceMemory, RamPages
 from hicache.tiers.placement import Placement, WritePolicy
 from hicache.tiers.restore import Hits, Restore
 from hicache.tiers.storage import StorageTier
+from hicache.tiers.stores.protocol import Run
 from hicache.tiers.tier import MemoryTier
 
 
@@ -53,8 +54,9 @@ class Match:
         """The page in memory that starts with the most of the remaining tokens, and how many."""
         return node.closest_child(self._rest()[: self.tree.page_size]) if (node := self.last_node) else None
 
-    def further_keys(self) -> list[bytes]:
-        return page_keys(self.last_key, self._rest(), self.tree.page_size)
+    def further_keys(self) -> Run:
+        keys = page_keys(self.last_key, self._rest(), self.tree.page_size)
+        return Run(keys, self.last_key, len(self.on_device) + len(self.on_host), self.namespace.tenant)
 
     def _rest(self) -> Sequence[int]:
         return self.tokens[(len(self.on_device) + len(self.on_host)) * self.tree.page_size :]
@@ -129,7 +131,7 @@ class TieredCache:
             return None
 
         self._hold(match.on_device, match.caching)
-        keys = []
+        keys = None
         if storage := self.placement.storage:
             keys = match.further_keys()
             if stored := next((node for node in reversed(matched) if node.stored), None):

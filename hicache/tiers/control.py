@@ -9,13 +9,15 @@ from typing import Literal, TypeVar
 
 from hicache.errors import EngineError, RequestError
 from hicache.radix.history import Fate
-from hicache.radix.keys import Namespace, page_keys
+from hicache.radix.keys import Namespace
 from hicache.radix.tree import Node
 from hicache.tiers.cache import Match, TieredCache
 from hicache.tiers.restore import Hits
-from hicache.tiers.stores.protocol import Store
+from hicache.tiers.storage import StorageTier
+from hicache.tiers.stores.protocol import Run, Store
 
 Value = TypeVar("Value")
+Answer = TypeVar("Answer", bound=int)
 Task = Generator[None, None, Value]
 
 MissReason = Literal["diverged", "unknown"] | Fate
@@ -84,29 +86,29 @@ class CacheControl:
         diverged = _diverges_in_memory(match, partial) and not stored
         if not diverged and self._storage and hits.total >= self._page_size and stored < len(keys):
             last_key = keys[stored - 1] if stored else match.last_key
-            diverged = yield from self._ask_store(lambda store: store.has_children(last_key))
+            diverged = yield from self._ask_any(lambda store: store.has_children(last_key))
         return Found(hits, "diverged" if diverged and hits.total else "unknown")
 
     def count_stored(self, namespace: Namespace, tokens: Sequence[int]) -> Task[int]:
         """How many of the tokens storage holds once the pending writes have ended."""
         if not self._storage:
             return 0
-        keys = page_keys(namespace.root, tokens, self._page_size)
-        return self._page_size * (yield from self._ask_store(lambda store: store.count_present(keys)))
+        keys = Run.of_tokens(namespace, tokens, self._page_size)
+        return self._page_size * (yield from self._ask_any(lambda store: store.count_present(keys)))
 
     def check_pin(self, token_count: int, in_storage: bool) -> None:
         """Refuse what can never be pinned, before it is computed."""
-        tier = self._storage if self._storage and in_storage else self._placement.lowest_memory
+        tier = self._pinning_storage(in_storage) or self._placement.lowest_memory
         if token_count < self._page_size:
             raise RequestError(f"a pin needs at least {self._page_size} tokens", "pin_seconds")
         if 2 * (token_count // self._page_size * self._page_size) > tier.stats()["capacity_tokens"]:
             raise _pin_does_not_fit()
 
     def pin(self, namespace: Namespace, tokens: Sequence[int], seconds: float, in_storage: bool) -> Task[int]:
-        """Pin the whole pages in the lowest tier; returns how many tokens they hold."""
-        keys = page_keys(namespace.root, tokens, self._page_size)
-        if self._storage and in_storage:
-            pinned = yield from self._ask_store(lambda store: store.pin(keys[-1], seconds))
+        """Pin the whole pages in the lowest local tier; returns how many tokens they hold."""
+        keys = Run.of_tokens(namespace, tokens, self._page_size)
+        if self._pinning_storage(in_storage):
+            pinned = yield from self._ask_any(lambda store: store.pin(keys[-1], seconds))
         else:
             path = self._placement.tree.match(namespace, tokens)
             pinned = len(path) == len(keys) and self._placement.pin(path, seconds)
@@ -123,14 +125,18 @@ class CacheControl:
                 removed.host += len(node.tokens) * bool(placement.host and node in placement.host)
             placement.forget(top)
         if self._storage:
-            removed.storage = self._page_size * (yield from self._ask_store(lambda store: self._delete(store, scope)))
+            removed.storage = self._page_size * (yield from self._ask_all(lambda store: self._delete(store, scope)))
         return removed
 
     def clear_storage(self) -> Task[int]:
-        """Returns how many pages went, of every model and tenant in the directory."""
+        """Returns how many pages went, of every model and tenant."""
         if not self._storage:
             return 0
-        return (yield from self._ask_store(lambda store: store.clear()))
+        return (yield from self._ask_all(lambda store: store.clear()))
+
+    def _pinning_storage(self, allowed: bool) -> StorageTier | None:
+        """A shared store's server evicts as it likes."""
+        return self._storage if allowed and self._storage and self._storage.writer.usage.capacity_bytes else None
 
     def _tops(self, scope: Scope) -> list[Node]:
         """The nodes whose subtrees a purge removes from memory."""
@@ -152,11 +158,18 @@ class CacheControl:
     def _delete(self, store: Store, scope: Scope) -> int:
         if scope.whole_tenant:
             return store.delete_tenant(scope.namespace.tenant)
-        if scope.prefix:
-            return store.delete_prefix(page_keys(scope.namespace.root, scope.prefix, self._page_size))
-        return store.delete(scope.namespace.root)
+        return store.delete_prefix(Run.of_tokens(scope.namespace, scope.prefix, self._page_size))
 
-    def _ask_store(self, job: Callable[[Store], Value]) -> Task[Value]:
+    def _ask_any(self, job: Callable[[Store], Answer]) -> Task[Answer]:
+        """The highest answer of the stores that give one."""
+        return _highest([answer for answer in (yield from self._ask_stores(job)) if answer is not None])
+
+    def _ask_all(self, job: Callable[[Store], int]) -> Task[int]:
+        """The same, but every store must answer."""
+        answers = yield from self._ask_stores(job)
+        return _highest([] if None in answers else [answer or 0 for answer in answers])
+
+    def _ask_stores(self, job: Callable[[Store], Value]) -> Task[list[Value | None]]:
         """The job follows the pending writes, so it sees them and can undo them."""
         assert self._storage is not None
         writer, clock_s = self._storage.writer, self._storage.link.clock_s
@@ -165,9 +178,13 @@ class CacheControl:
             if clock_s() > deadline_s:
                 raise EngineError(f"the store did not answer within {STORE_DEADLINE_S:g} s")
             yield
-        if (result := future.result()) is None:
-            raise EngineError("the store failed; the server's log has the cause")
-        return result
+        return future.result() or [None]
+
+
+def _highest(answers: list[Answer]) -> Answer:
+    if not answers:
+        raise EngineError("the store failed; the server's log has the cause")
+    return max(answers)
 
 
 def _diverges_in_memory(match: Match, partial: tuple[Node, int] | None) -> bool:

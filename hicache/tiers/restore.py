@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from hicache.radix.tree import Node
 from hicache.tiers.placement import Placement
 from hicache.tiers.storage.reads import Read
+from hicache.tiers.stores.protocol import Run
 from hicache.tiers.tier import Pins, Slot
 
 
@@ -39,7 +40,7 @@ class Restore:
         hits: Hits,
         targets: list[int],
         host_nodes: list[Node],
-        stored_keys: list[bytes],
+        stored_keys: Run | None,
         partial: tuple[Node, int] | None,
     ) -> None:
         """`hits` counts the whole pages on the device, which come before `targets`."""

@@ -55,16 +55,24 @@ function tierCard(name, stats) {
   const title = name[0].toUpperCase() + name.slice(1);
   const facts = (...texts) => element("div", "facts", ...texts.map((text) => element("span", "", text)));
   if (!tier) return element("div", "card off", element("h2", "", title, element("b", "muted", "off")), bar({}, 1));
-  const size = element("span", "muted", `${bytes(tier.used_bytes)} of ${bytes(tier.capacity_bytes)}`);
   const troubles = [[tier.dropped_writes, "dropped writes"], [tier.faults, "faults"]].filter(([number]) => number);
+  const shared = tier.shared_up === undefined ? "" : `shared store ${tier.shared_up ? "up" : "down"}`;
+  // A shared store's size is its server's business.
+  const [size, state, notes] = tier.capacity_bytes
+    ? [
+        `${bytes(tier.used_bytes)} of ${bytes(tier.capacity_bytes)}`,
+        `${percent(tier.used_bytes / tier.capacity_bytes)} full`,
+        [shared || `holds ${compact(tier.capacity_tokens)} tokens`],
+      ]
+    : ["shared", tier.shared_up ? "up" : "down", []];
   return element(
     "div",
     "card",
-    element("h2", "", title, size, element("b", "", `${percent(tier.used_bytes / tier.capacity_bytes)} full`)),
+    element("h2", "", title, element("span", "muted", size), element("b", "", state)),
     bar({ [name]: tier.used_bytes }, tier.capacity_bytes),
     facts(
       `served ${percent(stats.cached_tokens_by_tier[name] / (stats.prompt_tokens || 1))} of prompt tokens`,
-      `holds ${compact(tier.capacity_tokens)} tokens`,
+      ...notes,
       ...troubles.map(([number, label]) => `${count(number)} ${label}`),
     ),
   );

@@ -10,6 +10,7 @@ from hicache.tiers.storage.link import StoreLink
 from hicache.tiers.storage.prefetch import PrefetchPolicy
 from hicache.tiers.storage.reads import Reader
 from hicache.tiers.storage.writes import Writer
+from hicache.tiers.stores.shared import SharedStore
 
 
 class StorageTier:
@@ -21,6 +22,7 @@ class StorageTier:
 
     def stats(self) -> dict[str, float]:
         usage, layout = self.writer.usage, self.link.device.layout
+        last = self.link.stores[-1]
         return {
             "capacity_bytes": usage.capacity_bytes,
             "capacity_tokens": usage.capacity_bytes // layout.page_bytes * layout.page_size,
@@ -30,4 +32,5 @@ class StorageTier:
             "written_today_bytes": usage.written_today_bytes,
             "pending_writes": sum(len(write.nodes) for write in list(self.writer.pending)),
             **self.link.counters.stats(layout.page_bytes),
+            **(last.stats() if isinstance(last, SharedStore) else {}),
         }

@@ -1,4 +1,4 @@
-"""What reads and writes share: the store, buffers, and the counting of faults."""
+"""What reads and writes share: the stores, buffers, and the counting of faults."""
 
 import logging
 import threading
@@ -24,12 +24,14 @@ Value = TypeVar("Value")
 class StoreLink:
     def __init__(
         self,
-        store: Store,
+        stores: Store | list[Store],
         device: DeviceMemory,
         wake: Callable[[], None],
         clock_s: Callable[[], float] = time.monotonic,
     ) -> None:
-        self.store = store
+        """Pages go to every store, and come from the first that has them."""
+        self.stores = stores if isinstance(stores, list) else [stores]
+        self.store = self.stores[0]  # the one whose space is the cache's to manage, if any is
         self.device = device
         self.clock_s = clock_s
         self.run_pages = min(max(_RUN_BYTES // device.layout.page_bytes, 1), _MAX_RUN_PAGES)
@@ -44,17 +46,16 @@ class StoreLink:
             self._buffers.rows = self.device.new_buffer(self.run_pages)
         return self._buffers.rows
 
-    def submit(self, executor: Executor, job: Callable[[], Value]) -> Future[Value | None]:
+    def attempt(self, job: Callable[..., Value], *arguments: object) -> Value | None:
         """A job that raises is counted as a fault and yields None."""
+        try:
+            return job(*arguments)
+        except Exception as error:
+            self.fault(repr(error))
+            return None
 
-        def guarded() -> Value | None:
-            try:
-                return job()
-            except Exception as error:
-                self.fault(repr(error))
-                return None
-
-        future = executor.submit(guarded)
+    def submit(self, executor: Executor, job: Callable[[], Value]) -> Future[Value | None]:
+        future = executor.submit(self.attempt, job)
         future.add_done_callback(lambda _: self._wake())
         return future
 

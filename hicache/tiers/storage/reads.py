@@ -11,7 +11,7 @@ import numpy as np
 
 from hicache.tiers.storage.link import Gate, StoreLink
 from hicache.tiers.storage.prefetch import READER_THREADS, PrefetchPolicy
-from hicache.tiers.stores.protocol import checksums
+from hicache.tiers.stores.protocol import Run, Store, checksums
 
 READ_STALL_S = 2.0  # a read that makes no progress for this long is given up under every policy
 
@@ -20,7 +20,7 @@ READ_STALL_S = 2.0  # a read that makes no progress for this long is given up un
 class Read:
     """Fills `pages` with what the store has of `keys`. With no pages it only checks them."""
 
-    keys: list[bytes]
+    keys: Run
     pages: list[int]
     fence: Callable[[], None]  # a step that was under way may still use the pages
     unread_runs: deque[int]  # where each starts
@@ -51,7 +51,7 @@ class Read:
 
 class Reader:
     def __init__(
-        self, link: StoreLink, threads: Executor, policy: PrefetchPolicy, discard: Callable[[bytes], None]
+        self, link: StoreLink, threads: Executor, policy: PrefetchPolicy, discard: Callable[[Store, Run], None]
     ) -> None:
         self.policy = policy
         self._link = link
@@ -61,7 +61,7 @@ class Reader:
         self._progress_s = 0.0  # of any read
         self._fenced: set[int] = set()  # threads that wait for the device, which is no fault of the store's
 
-    def start(self, keys: list[bytes], pages: list[int]) -> Read:
+    def start(self, keys: Run, pages: list[int]) -> Read:
         link = self._link
         runs, now_s = deque(range(0, len(keys), link.run_pages)), link.clock_s()
         read = Read(keys, pages, link.device.fence(), runs, now_s, found_end=len(keys))
@@ -135,17 +135,10 @@ class Reader:
 
     def _read_run(self, read: Read, start: int, end: int) -> None:
         link, keys, began_s = self._link, read.keys[start:end], self._link.clock_s()
-        buffer = link.buffer()
-        expected = link.store.read(keys, buffer)
-        intact = 0
-        while intact < len(expected) and expected[intact] == checksums(
-            keys[intact], buffer[intact], link.device.layout.kv_heads
-        ):
-            intact += 1
-        if intact < len(expected):
-            read.faulted = True
-            link.fault("a stored page is missing or damaged")
-            self._discard(keys[intact])  # so that it can be stored afresh
+        buffer, intact = link.buffer(), 0
+        for store in link.stores:
+            if intact < len(keys):
+                intact += self._read_intact(read, store, keys[intact:], buffer[intact:])
         if intact < len(keys):
             read.found_end = min(read.found_end, start + intact)
         if intact:
@@ -156,6 +149,19 @@ class Reader:
             link.store.touch(keys[intact - 1])
         elif intact:
             read.arrived.update(range(start, start + intact))
+
+    def _read_intact(self, read: Read, store: Store, keys: Run, out: np.ndarray) -> int:
+        """Returns how many of the leading pages came whole."""
+        if (expected := self._link.attempt(store.read, keys, out)) is None:
+            read.faulted = True
+            return 0
+        for place, sums in enumerate(expected):
+            if sums != checksums(keys[place], out[place], self._link.device.layout.kv_heads):
+                read.faulted = True
+                self._link.fault("a stored page is missing or damaged")
+                self._discard(store, keys[place:])
+                return place
+        return len(expected)
 
     def _wait_for_device(self, read: Read) -> None:
         self._fenced.add(threading.get_ident())

@@ -29,9 +29,9 @@ class Write:
     pins: Pins
     queued_s: float
     trusts_store: bool  # whether its chain leaves out ancestors that are believed to be stored
-    orphaned: bool = False
+    orphaned: bool = False  # some store lacks the page before its first
     gate: Gate = field(default_factory=Gate)
-    future: Future[int | None] = field(init=False)  # how many of the pages are stored
+    future: Future[list[int | None] | None] = field(init=False)  # how many of the pages each store has
 
     @property
     def ended(self) -> bool:
@@ -73,28 +73,29 @@ class Writer:
             write.future = self.call(partial(self._write, write))
             self.pending.append(write)
 
-    def call(self, job: Callable[[Store], Value]) -> Future[Value | None]:
-        """Run after the pending writes. The result is None if it raised."""
+    def call(self, job: Callable[[Store], Value]) -> Future[list[Value | None] | None]:
+        """Run on each store, after the pending writes. None stands for a failure."""
 
-        def run() -> Value:
-            result = job(self._link.store)
+        def run() -> list[Value | None]:
+            results = [self._link.attempt(job, store) for store in self._link.stores]
             self.usage = self._link.store.usage()
-            return result
+            return results
 
         return self._link.submit(self._thread, run)
 
-    def discard(self, key: bytes) -> None:
+    def discard(self, damaged: Store, run: Run) -> None:
         """Any thread may call this."""
-        self.call(lambda store: store.delete(key))
+        self.call(lambda store: store.discard(run) if store is damaged else None)
 
     def poll(self) -> list[Node]:
         """Returns pages to write again: the store turned out to have lost their ancestors."""
         now_s, again = self._link.clock_s(), []
         while self.pending and self.pending[0].future.done():
             write = self.pending.popleft()
-            self._end(write, write.future.result() or 0)
+            self._end(write, max(filter(None, write.future.result() or ()), default=0))
             self._progress_s = now_s
             if write.orphaned and write.trusts_store:
+                _doubt(write.nodes)
                 again.append(write.nodes[-1])
         if self.pending and now_s - self._progress_s > WRITE_STALL_S:
             self._link.fault(f"a write made no progress for {WRITE_STALL_S:g} s")
@@ -120,31 +121,30 @@ class Writer:
         write.pins.release()
         if stored < len(write.nodes):
             self._link.counters.dropped_writes += len(write.nodes) - stored
-            for node in write.nodes:
-                node.stored = False
-            write.nodes[0].doubt_ancestors()
+            _doubt(write.nodes)
 
     def _write(self, write: Write, store: Store) -> int:
         """Runs on the writer's thread."""
-        first = write.nodes[0]
-        assert first.parent is not None
-        keys, kinds = [node.key for node in write.nodes], [node.kind for node in write.nodes]
-        run = Run(keys, first.parent.key, first.parent.depth, first.namespace.tenant, kinds)
-        start_s = self._link.clock_s()
-        present = store.count_present(run.keys)
-        run = run.after(present)
-        write.orphaned = bool(run.keys and run.depth and not store.count_present([run.parent]))
-        if not run.keys or write.orphaned:
+        first, start_s = write.nodes[0], self._link.clock_s()
+        present = store.count_present(run := Run.of_nodes(write.nodes))
+        if not (run := run[present:]):
             return present
-        data = self._link.buffer()[: len(run.keys)]
+        if not present and first.parent and run.depth and not store.count_present(Run.of_nodes([first.parent])):
+            write.orphaned = True
+            return 0
+        data = self._link.buffer()[: len(run)]
         if not write.gate.attempt(partial(_gather, write.sources[present:], data)):
             return present
         slices = self._link.device.layout.kv_heads
-        written = store.write(
-            run, data, [checksums(key, page, slices) for key, page in zip(run.keys, data, strict=True)]
-        )
+        written = store.write(run, data, [checksums(key, page, slices) for key, page in zip(run, data, strict=True)])
         self._link.counters.note_write(written, self._link.clock_s() - start_s)
         return present + written
+
+
+def _doubt(chain: list[Node]) -> None:
+    for node in chain:
+        node.stored = False
+    chain[0].doubt_ancestors()
 
 
 def _gather(sources: list[Slot], out: np.ndarray) -> None:

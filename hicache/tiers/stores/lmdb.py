@@ -1,7 +1,6 @@
 """The LMDB store: pages live in the index's own file, whose map size is the budget."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import lmdb
 import numpy as np
@@ -30,7 +29,7 @@ class LmdbStore(LocalStore):
                     self._evict(index, index.data_bytes - data.nbytes, keep=run.parent)
                     index.totals.increase(b"map_full", 1)  # a commit, even with nothing to evict, ages the gaps
                 count = -(-len(data) // 2)
-                run, data = replace(run, keys=run.keys[:count]), data[:count]
+                run, data = run[:count], data[:count]
         return self.count_present(run.keys)
 
     def _save(self, index: Index, run: Run, data: np.ndarray) -> tuple[int, int]:

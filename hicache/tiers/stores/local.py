@@ -71,7 +71,7 @@ class LocalStore(ABC):
             present, wanted_bytes = self._plan_write(index, run, data[0].nbytes)
             if not wanted_bytes:
                 return present
-            self._evict(index, self._data_budget_bytes(index) - wanted_bytes, keep=run.after(present).parent)
+            self._evict(index, self._data_budget_bytes(index) - wanted_bytes, keep=run[present:].parent)
         # Evictions are committed before their bytes go, so the index never names bytes that are not there.
         # New bytes are written under the index's lock, which keeps the budget exact across processes.
         with self._transaction(write=True) as index:
@@ -79,7 +79,7 @@ class LocalStore(ABC):
             room_bytes = max(self._data_budget_bytes(index) - index.data_bytes, 0)
             end = present + min(wanted_bytes, room_bytes) // data[0].nbytes
             if end > present:
-                self._add(index, run.after(present), data[present:end], checksums[present:end])
+                self._add(index, run[present:], data[present:end], checksums[present:end])
             return end
 
     def touch(self, key: bytes, reuse_kind: int = 0) -> None:
@@ -94,14 +94,14 @@ class LocalStore(ABC):
             index.pin(key, record, _now_us() + int(seconds * 1e6))
             return True
 
-    def delete(self, key: bytes) -> int:
+    def discard(self, run: Run) -> None:
         with self._transaction(write=True) as index:
-            return self._delete_subtrees(index, [key])
+            self._delete_subtrees(index, run[:1])
 
-    def delete_prefix(self, keys: Sequence[bytes]) -> int:
+    def delete_prefix(self, run: Run) -> int:
         with self._transaction(write=True) as index:
-            removed = self._delete_subtrees(index, keys[-1:])
-            for key, record in reversed(list(zip(keys, index.leading(keys), strict=False))):
+            removed = self._delete_subtrees(index, run[-1:] or [run.parent])
+            for key, record in reversed(list(zip(run, index.leading(run), strict=False))):
                 if any(index.children(key)) or record.pinned_until_us > _now_us():
                     break
                 self._remove_leaf(index, key, record)
@@ -232,7 +232,7 @@ class LocalStore(ABC):
     def _plan_write(self, index: Index, run: Run, page_bytes: int) -> tuple[int, int]:
         """How many of the run's pages are there already, and how many bytes of the rest may be written."""
         present = len(index.leading(run.keys))
-        rest = run.after(present)
+        rest = run[present:]
         count = len(rest.keys) if not rest.depth or index.get(rest.parent) else 0
         if (daily_bytes := self.limits.daily_write_bytes) is not None:
             count = min(count, max(daily_bytes - index.written_bytes(_now_us() // _DAY_US), 0) // page_bytes)
@@ -240,7 +240,7 @@ class LocalStore(ABC):
 
     def _add(self, index: Index, run: Run, data: np.ndarray, checksums: Sequence[Checksums]) -> None:
         (file, offset_bytes), page_bytes, now_us = self._save(index, run, data), data[0].nbytes, _now_us()
-        for place, (sums, key, parent) in enumerate(zip(checksums, run.keys, [run.parent, *run.keys], strict=False)):
+        for place, (sums, (parent, key)) in enumerate(zip(checksums, run.links(), strict=False)):
             record = Record(
                 kind=KV_PAGE,
                 parent=parent,

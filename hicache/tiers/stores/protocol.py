@@ -1,13 +1,16 @@
 """What the cache asks of a store. A store sees keys and bytes, never tokens or text."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from itertools import pairwise
+from typing import Protocol, overload
 
 import numpy as np
 import xxhash
 
+from hicache.radix.keys import Namespace, page_keys
 from hicache.radix.policies import Policy
+from hicache.radix.tree import Node
 
 Checksums = tuple[int, ...]  # one for each equal slice of a page
 
@@ -19,8 +22,8 @@ def checksums(key: bytes, page: np.ndarray, slices: int) -> Checksums:
 
 
 @dataclass(frozen=True)
-class Run:
-    """Pages of which each continues the one before."""
+class Run(Sequence[bytes]):
+    """The keys of pages of which each continues the one before. A slice of a run is a run."""
 
     keys: Sequence[bytes]
     parent: bytes  # the key before the first
@@ -28,9 +31,39 @@ class Run:
     tenant: bytes
     reuse_kinds: Sequence[int] = ()  # the eviction policy's class for each page
 
-    def after(self, count: int) -> "Run":
-        parent = self.keys[count - 1] if count else self.parent
-        return Run(self.keys[count:], parent, self.depth + count, self.tenant, self.reuse_kinds[count:])
+    @staticmethod
+    def of_nodes(nodes: Sequence[Node]) -> "Run":
+        parent = nodes[0].parent
+        assert parent is not None
+        keys, kinds = [node.key for node in nodes], [node.kind for node in nodes]
+        return Run(keys, parent.key, parent.depth, parent.namespace.tenant, kinds)
+
+    @staticmethod
+    def of_tokens(namespace: Namespace, tokens: Sequence[int], page_size: int) -> "Run":
+        return Run(page_keys(namespace.root, tokens, page_size), namespace.root, 0, namespace.tenant)
+
+    def __len__(self) -> int:
+        return len(self.keys)
+
+    def __iter__(self) -> Iterator[bytes]:
+        return iter(self.keys)
+
+    @overload
+    def __getitem__(self, place: int) -> bytes: ...
+
+    @overload
+    def __getitem__(self, place: slice) -> "Run": ...
+
+    def __getitem__(self, place: int | slice) -> "bytes | Run":
+        if isinstance(place, int):
+            return self.keys[place]
+        start = place.indices(len(self))[0]
+        parent = self.keys[start - 1] if start else self.parent
+        return Run(self.keys[place], parent, self.depth + start, self.tenant, self.reuse_kinds[place])
+
+    def links(self) -> Iterator[tuple[bytes, bytes]]:
+        """Each page's parent and key."""
+        return pairwise([self.parent, *self.keys])
 
 
 @dataclass(frozen=True)
@@ -44,7 +77,7 @@ class StoreLimits:
 class Usage:
     pages: int
     used_bytes: int
-    capacity_bytes: int
+    capacity_bytes: int  # 0 where a server decides what to keep
     evicted_pages: int  # by this process
     written_today_bytes: int
 
@@ -58,16 +91,17 @@ class Store(Protocol):
     limits: StoreLimits
     policy: Policy  # its `stored_worth` orders eviction
 
-    def count_present(self, keys: Sequence[bytes]) -> int:
-        """How many of the leading keys are stored."""
+    def count_present(self, run: Run) -> int:
+        """How many of the leading pages are stored."""
 
-    def has_children(self, key: bytes) -> bool: ...
+    def has_children(self, key: bytes) -> bool:
+        """Whether a page is known to continue this one."""
 
-    def read(self, keys: Sequence[bytes], out: np.ndarray) -> list[Checksums | None]:
-        """Read the leading keys that are stored. None stands for a page whose bytes are lost."""
+    def read(self, run: Run, out: np.ndarray) -> list[Checksums | None]:
+        """Read the leading pages that are stored. None stands for a page whose bytes are lost."""
 
     def write(self, run: Run, data: np.ndarray, checksums: Sequence[Checksums]) -> int:
-        """Returns how many of the leading pages are now stored. No page is stored without its parent."""
+        """Returns how many of the leading pages are now stored. It may refuse pages whose parent it lacks."""
 
     def touch(self, key: bytes, reuse_kind: int = 0) -> None:
         """Note a use of the page and those before it, which are of at least that kind. Does no I/O."""
@@ -75,11 +109,11 @@ class Store(Protocol):
     def pin(self, key: bytes, seconds: float) -> bool:
         """Keep the page and those before it, unless pins would then take over half of the store."""
 
-    def delete(self, key: bytes) -> int:
-        """Delete a page, or a root's pages, and all that continue them."""
+    def discard(self, run: Run) -> None:
+        """The first page is damaged: delete it, so that it can be stored afresh."""
 
-    def delete_prefix(self, keys: Sequence[bytes]) -> int:
-        """Delete all that continues a chain from its root, and as much of the chain as nothing else needs."""
+    def delete_prefix(self, run: Run) -> int:
+        """Delete all that continues a run from a root, and as much of the run as nothing else needs."""
 
     def delete_tenant(self, tenant: bytes) -> int: ...
 

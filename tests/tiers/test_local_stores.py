@@ -1,4 +1,4 @@
-"""The conformance suite, which every store passes, and then what is particular to each."""
+"""What the local stores do beyond the conformance suite: budgets, eviction, pins, expiry and recovery."""
 
 import json
 import os
@@ -11,18 +11,14 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
-import numpy as np
 import psutil
 import pytest
 
 from hicache.errors import ConfigError, DamagedStoreError
-from hicache.radix.keys import page_keys
 from hicache.system import aligned_rows
 from hicache.tiers.stores import LOCAL_STORES, FileStore, environment, local
-from hicache.tiers.stores.protocol import Run, StoreLimits, checksums
-
-PAGE_BYTES = 256 << 10
-ROOT, TENANT = bytes(32), bytes(16)
+from hicache.tiers.stores.protocol import StoreLimits
+from tests.tiers.pages import PAGE_BYTES, chain, read, write, write_each
 
 
 @pytest.fixture(params=LOCAL_STORES)
@@ -49,75 +45,15 @@ def clock(monkeypatch):
     return clock
 
 
-def chain(tokens, root=ROOT):
-    return page_keys(root, list(tokens), 1)
-
-
-def write(store, keys, start=0, root=ROOT, tenant=TENANT, page_bytes=PAGE_BYTES):
-    data = aligned_rows(len(keys) - start, page_bytes)
-    for row, key in zip(data, keys[start:], strict=True):
-        row[:] = np.frombuffer(key * (page_bytes // 32), np.uint8)
-    sums = [checksums(key, row, 2) for key, row in zip(keys[start:], data, strict=True)]
-    return store.write(Run(keys, root, 0, tenant).after(start), data, sums)
-
-
-def write_each(store, keys):
-    """A page at a time, as a long prompt arrives. Returns how many were stored."""
-    return sum(write(store, keys[: place + 1], place) for place in range(len(keys)))
-
-
-def read(store, keys, page_bytes=PAGE_BYTES):
-    """How many of the leading pages come back, each checked."""
-    out = aligned_rows(len(keys), page_bytes)
-    found = store.read(keys, out)
-    for key, row, sums in zip(keys, out, found, strict=False):
-        assert sums == checksums(key, row, 2)
-        assert row.tobytes() == key * (page_bytes // 32)
-    return len(found)
-
-
 def disk_bytes(folder):
     return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
 
 
-def test_branches_survive_a_restart(open_store):
-    store, trunk, branch = open_store(), chain(range(9)), chain([0, 1, 2, 20, 21])
-    assert (write(store, trunk[:4]), write(store, trunk, 4), write(store, branch)) == (4, 5, 5)
-    store.close()
-    store = open_store()
-    assert (read(store, trunk), read(store, branch), read(store, chain([0, 1, 30]))) == (9, 5, 2)
-    assert (store.usage().pages, store.count_present(branch), store.count_damaged_pages()) == (11, 5, 0)
+def test_the_index_knows_its_pages_and_refuses_one_without_its_parent(open_store):
+    store, trunk = open_store(), chain(range(9))
+    assert (write(store, trunk, start=2), write(store, trunk), write(store, chain([0, 1, 2, 20, 21]))) == (0, 9, 5)
+    assert (store.usage().pages, store.count_damaged_pages()) == (11, 0)
     assert (store.has_children(trunk[2]), store.has_children(trunk[8])) == (True, False)
-
-
-def test_a_page_is_not_stored_without_its_parent(open_store):
-    assert write(open_store(), chain(range(5)), start=2) == 0
-
-
-def test_deleting_a_page_deletes_all_that_continue_it(open_store):
-    store, trunk, branch = open_store(), chain(range(6)), chain([0, 1, 2, 20])
-    write(store, trunk)
-    write(store, branch)
-    assert store.delete(trunk[2]) == 5
-    assert (read(store, trunk), read(store, branch), store.usage().pages) == (2, 2, 2)
-    assert (store.delete(ROOT), store.delete(ROOT)) == (2, 0)
-
-
-def test_deleting_a_prefix_spares_what_another_prompt_needs(open_store):
-    store, other = open_store(), chain([0, 1, 9])
-    for keys in (chain([0, 1, 2, 3, 4]), chain([0, 1, 2, 3, 5]), other):
-        write(store, keys)
-    assert (store.delete_prefix(chain([0, 1, 2, 3])), read(store, other)) == (4, 3)
-    assert store.delete_prefix(chain([0, 1, 9, 9, 9])) == 3, "a prefix that is only partly stored goes too"
-
-
-def test_deleting_a_tenant_covers_all_its_roots_and_no_others(open_store):
-    store, owners = open_store(), [(bytes([index]) * 32, bytes([index // 2]) * 16) for index in range(3)]
-    for root, tenant in owners:
-        write(store, chain(range(2), root), root=root, tenant=tenant)
-    assert store.delete_tenant(owners[0][1]) == 4
-    assert [read(store, chain(range(2), root)) for root, _ in owners] == [0, 0, 2]
-    assert (store.clear(), store.usage().pages, write(store, chain(range(2)))) == (2, 0, 2)
 
 
 def test_eviction_takes_the_end_of_the_least_recently_used_chain(open_store):
@@ -150,7 +86,7 @@ def test_a_page_that_is_deleted_while_it_is_read_is_a_miss_and_not_damage(open_s
     store, keys = open_store(), chain(range(5))
     write(store, keys)
     load = store._load
-    monkeypatch.setattr(store, "_load", lambda *arguments: store.delete(keys[2]) and load(*arguments))
+    monkeypatch.setattr(store, "_load", lambda *arguments: store.discard(keys[2:]) or load(*arguments))
     assert read(store, keys) == 2
 
 
@@ -167,7 +103,7 @@ def test_models_and_servers_share_one_budget_under_churn(open_store, tmp_path):
         page_bytes = generator.choice([PAGE_BYTES, 12 << 10, 3 * PAGE_BYTES // 2])
         root = page_bytes.to_bytes(32)
         keys = chain(generator.choices(range(3), k=generator.randint(1, 6)), root)
-        written = write(generator.choice(stores), keys, root=root, page_bytes=page_bytes)
+        written = write(generator.choice(stores), keys, page_bytes=page_bytes)
         assert read(generator.choice(stores), keys, page_bytes) == written
         assert disk_bytes(tmp_path) <= capacity_bytes
         wanted, stored = wanted + len(keys), stored + written
@@ -269,7 +205,7 @@ def test_a_healthy_store_is_never_taken_for_damaged(open_store):
     for _ in range(60):
         store, keys = open_store(pages=20), chain(generator.choices(range(3), k=3))
         write(store, keys)
-        store.delete(chain([generator.randrange(3), generator.randrange(3)])[-1])
+        store.discard(chain([generator.randrange(3), generator.randrange(3)])[-1:])
         pages = store.usage().pages
         store.close()
         store = open_store()

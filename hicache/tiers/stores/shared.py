@@ -1,0 +1,205 @@
+"""A store that replicas share, on a server that keeps values under names and evicts them as it likes.
+
+A page is one value, named TENANT/LINK-KEY, where LINK stands for its parent. The names are thus the
+whole index, and no link can be lost while its page remains.
+"""
+
+import struct
+import time
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import takewhile
+from typing import Protocol
+from urllib.parse import unquote, urlsplit
+
+import numpy as np
+
+from hicache.errors import ConfigError
+from hicache.radix.policies import Policy
+from hicache.tiers.stores.protocol import Checksums, Run, StoreLimits, Usage
+
+DEADLINE_S = 2.0  # for each exchange with the server
+REST_S = 1.0  # between tries at a server that has failed
+
+_LINK_BYTES = 8
+_ROOT_MARK = "r"
+_DELETE_BATCH = 1000
+
+
+class Blobs(Protocol):
+    """A client of some server. Several threads call it, and a call that fails or misses its deadline raises."""
+
+    def check(self) -> None:
+        """Called at start-up. Raises ConfigError for what waiting will not cure, such as a wrong password."""
+
+    def get(self, names: Sequence[str]) -> Sequence[bytes | memoryview | None]: ...
+
+    def exist(self, names: Sequence[str]) -> Sequence[bool]: ...
+
+    def put(self, names: Sequence[str], values: Sequence[bytes]) -> None: ...
+
+    def delete(self, names: Sequence[str]) -> None: ...
+
+    def scan(self, folder: str) -> Iterable[str]:
+        """The names that start with `folder`, which is empty or ends in a slash."""
+
+    def close(self) -> None: ...
+
+
+class SharedStoreError(OSError):
+    """Its message holds no credentials."""
+
+
+class SharedStore:
+    limits = StoreLimits()
+    policy = Policy()
+
+    def __init__(self, blobs: Blobs, url: str) -> None:
+        parts = urlsplit(url)
+        self.address = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"  # safe to show
+        self.is_up = True  # as of the last exchange
+        self.read_bytes = self.written_bytes = 0
+        self._blobs = blobs
+        self._secrets = [form for part in (parts.password, parts.username) if part for form in (part, unquote(part))]
+        self._next_try_s = 0.0
+
+    def check(self) -> None:
+        with self._exchange():
+            self._blobs.check()
+
+    def count_present(self, run: Run) -> int:
+        names = _names(run)
+        with self._exchange():
+            if not any(self._blobs.exist(names[:1])):  # as is usual before a write
+                return 0
+            return 1 + sum(takewhile(bool, self._blobs.exist(names[1:])))
+
+    def read(self, run: Run, out: np.ndarray) -> list[Checksums | None]:
+        with self._exchange():
+            values = self._blobs.get(_names(run))
+        found: list[Checksums | None] = []
+        for value, row in zip(values, out, strict=False):
+            if value is None:
+                break
+            if (slices := (len(value) - len(row)) // 8) > 0:
+                row[:] = np.frombuffer(value, np.uint8, len(row))
+            found.append(struct.unpack_from(f"<{slices}Q", value, len(row)) if slices > 0 else None)
+        self.read_bytes += out[: len(found)].nbytes
+        return found
+
+    def write(self, run: Run, data: np.ndarray, checksums: Sequence[Checksums]) -> int:
+        pages = zip(data, checksums, strict=True)
+        values = [b"".join([row.data, struct.pack(f"<{len(sums)}Q", *sums)]) for row, sums in pages]
+        with self._exchange():
+            self._blobs.put(_names(run), values)
+        self.written_bytes += data.nbytes
+        return len(run)
+
+    def discard(self, run: Run) -> None:
+        self._delete(_names(run[:1]))
+
+    def delete_prefix(self, run: Run) -> int:
+        """Pages that eviction has cut off from their root go too, uncounted: they may have continued the run."""
+        names = self._list(f"{run.tenant.hex()}/")
+        children = defaultdict[str, set[str]](set)
+        for name in names:
+            children[_parent_link(name)].add(name)
+        own = _names(run)
+        doomed = _descendants(children, [_own_link(own[-1]) if own else _link(run.parent, is_root=True)])
+        for name in reversed(own):
+            if children[_own_link(name)] - doomed:
+                break
+            doomed |= {name} & names
+        rooted = _descendants(children, [link for link in children if link.startswith(_ROOT_MARK)])
+        self._delete(doomed | (names - rooted))
+        return len(doomed)
+
+    def delete_tenant(self, tenant: bytes) -> int:
+        return self._delete(self._list(f"{tenant.hex()}/"))
+
+    def clear(self) -> int:
+        return self._delete(self._list(""))
+
+    def has_children(self, key: bytes) -> bool:
+        return False  # finding out would take a listing
+
+    def touch(self, key: bytes, reuse_kind: int = 0) -> None:
+        """The server sees only reads."""
+
+    def pin(self, key: bytes, seconds: float) -> bool:
+        return False
+
+    def maintain(self) -> None:
+        """The server does."""
+
+    def usage(self) -> Usage:
+        return Usage(0, 0, 0, 0, 0)
+
+    def stats(self) -> dict[str, int]:
+        return {
+            "shared_up": int(self.is_up),
+            "shared_read_bytes": self.read_bytes,
+            "shared_written_bytes": self.written_bytes,
+        }
+
+    def close(self) -> None:
+        self._blobs.close()
+
+    def _list(self, folder: str) -> set[str]:
+        with self._exchange(is_patient=True):
+            return set(self._blobs.scan(folder))
+
+    def _delete(self, names: Iterable[str]) -> int:
+        listed = list(names)
+        with self._exchange(is_patient=True):
+            for start in range(0, len(listed), _DELETE_BATCH):
+                self._blobs.delete(listed[start : start + _DELETE_BATCH])
+        return len(listed)
+
+    @contextmanager
+    def _exchange(self, is_patient: bool = False) -> Iterator[None]:
+        """After a failure one caller at a time tries again, and the others fail at once unless they are patient."""
+        if not self.is_up and not is_patient:
+            if time.monotonic() < self._next_try_s:
+                raise SharedStoreError(f"{self.address} is down")
+            self._next_try_s = time.monotonic() + DEADLINE_S + REST_S
+        try:
+            yield
+        except Exception as error:
+            self.is_up, self._next_try_s = False, time.monotonic() + REST_S
+            reason = str(error).partition("\n")[0] or type(error).__name__
+            for secret in self._secrets:
+                reason = reason.replace(secret, "***")
+            raise (ConfigError if isinstance(error, ConfigError) else SharedStoreError)(
+                f"{self.address}: {reason}"
+            ) from None
+        self.is_up = True
+
+
+def _names(run: Run) -> list[str]:
+    return [
+        f"{run.tenant.hex()}/{_link(parent, is_root=not depth)}-{key.hex()}"
+        for depth, (parent, key) in enumerate(run.links(), run.depth)
+    ]
+
+
+def _link(key: bytes, is_root: bool) -> str:
+    return _ROOT_MARK * is_root + key[:_LINK_BYTES].hex()
+
+
+def _parent_link(name: str) -> str:
+    return name.partition("/")[2].partition("-")[0]
+
+
+def _own_link(name: str) -> str:
+    return name.partition("-")[2][: 2 * _LINK_BYTES]
+
+
+def _descendants(children: dict[str, set[str]], links: list[str]) -> set[str]:
+    found = set[str]()
+    for link in links:
+        new = children.get(link, set()) - found
+        found |= new
+        links += map(_own_link, new)
+    return found
