@@ -5,7 +5,7 @@ from typing import Any
 import typer
 from typer.core import TyperGroup
 
-from hicache.cli import bench, cache, plan, serve
+from hicache.cli import bench, cache, models, plan, serve
 from hicache.errors import HicacheError
 
 
@@ -29,3 +29,4 @@ serve.register(app)
 app.add_typer(cache.app, name="cache")
 app.add_typer(bench.app, name="bench")
 app.command()(plan.plan)
+app.command()(models.save_sharded_state)

@@ -58,7 +58,7 @@ def _as_typed(value: Any) -> str:
 
 
 def register(app: typer.Typer) -> None:
-    model = Annotated[str | None, typer.Argument(metavar="MODEL", help="A Hugging Face id or a folder.")]
+    model = Annotated[str | None, typer.Argument(metavar="MODEL", help="A Hugging Face id, a folder or a GGUF file.")]
     parameters = [inspect.Parameter("model_argument", inspect.Parameter.KEYWORD_ONLY, default=None, annotation=model)]
     parameters += [_flag(*setting) for setting in settings()]
     vars(serve)["__signature__"] = inspect.Signature(parameters)
