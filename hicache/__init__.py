@@ -3,6 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from hicache.chat.conversation import Chat
 from hicache.errors import ConfigError, EngineError, HicacheError, OverloadedError, RequestError
 from hicache.sampler.params import SamplingParams
 
@@ -13,6 +14,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "AsyncEngine",
+    "Chat",
     "ConfigError",
     "Engine",
     "EngineError",

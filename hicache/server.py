@@ -15,10 +15,10 @@ from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
 
-from hicache.api import cache, dashboard, openai, operations
 from hicache.api.access import Access
 from hicache.api.http import error_response
 from hicache.api.metrics import log_while_busy
+from hicache.api.routes import ROUTES
 from hicache.config import Config, ServerConfig
 from hicache.engine.asynchronous import AsyncEngine
 from hicache.errors import ConfigError, HicacheError
@@ -38,7 +38,7 @@ def create_app(engine: AsyncEngine) -> Starlette:
             reporting.cancel()
 
     app = Starlette(
-        routes=[*openai.ROUTES, *cache.ROUTES, *operations.ROUTES, *dashboard.ROUTES],
+        routes=ROUTES,
         middleware=[Middleware(Access, engine.core.config.server)],
         exception_handlers=dict.fromkeys((HicacheError, HTTPException), error_response),
         lifespan=lifespan,

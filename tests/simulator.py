@@ -173,13 +173,13 @@ class World:
         self.placement = Placement(device, host, storage, write_policy, lambda: None, lambda: self.now_s)
         self.cache = TieredCache(self.placement)
         self.limits = StepLimits(generator.choice([3, 16, 64]), 6, min(60, device.pool.capacity * PAGE_SIZE))
-        self.scheduler = Scheduler(self.cache, self.limits)
+        self.scheduler = Scheduler(self.cache, self.limits, speculates=generator.random() < 0.7)
         self.kv = device.memory.rows.view(np.int64)[:, :PAGE_SIZE]
         self.tasks = []
         self.overlaps_steps, self._drawn, self._poisoned = generator.random() < 0.5, [], set()
         self._ends = {}
-        self._stepper = Stepper(self.scheduler, self)
-        self.cache.note_prefill = lambda *_: None  # the real clock would spoil the seed
+        self._stepper = Stepper(self.scheduler, self, lambda: self.now_s)
+        self.cache.note_prefill = lambda *_: None  # steps take no time here
 
     def run(self, steps):
         for step in range(steps):
@@ -264,7 +264,7 @@ class World:
         finite = seat not in self._poisoned
         for position in range(span.start, span.end):
             self.kv[span.pages[position // PAGE_SIZE], position % PAGE_SIZE] = states[position] if finite else 0
-        return Outcome(finite, [Sample(next_token(states[-1]))] if span.logit_rows else [])
+        return Outcome(finite, [Sample(next_token(state)) for state in states[span.end - span.logit_rows :]])
 
     def _check_books(self):
         device, host, leases = (

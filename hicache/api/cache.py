@@ -8,27 +8,29 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse
 from starlette.routing import Route
 
+from hicache.api.bodies import Addressed, TextOrTokens
 from hicache.api.http import engine_of, read_body, unless_client_leaves
-from hicache.api.openai_requests import ChatRequest, CompletionRequest, Generation, Messages, TextOrTokens, conversation
+from hicache.api.openai.chat import ChatBody, Conversation
+from hicache.api.openai.completions import CompletionBody
 from hicache.engine.request import Prompt
 from hicache.errors import RequestError
 
 
-class _PromptBody(Generation):
+class _PromptBody(Addressed, Conversation):
     """The body of a completion will do. What shapes only the reply is ignored."""
 
-    without_effect = Generation.without_effect | (
-        (ChatRequest.model_fields.keys() | CompletionRequest.model_fields.keys())
-        - {"messages", "prompt", *Generation.model_fields}
-    )
+    without_effect = {
+        name
+        for body in (ChatBody, CompletionBody)
+        for name in (*body.model_fields, *body.without_effect, *body.neutral_values, *body.other_names)
+    } - {"prompt", *Addressed.model_fields, *Conversation.model_fields}
 
-    prompt: TextOrTokens | None = None
-    messages: Messages | None = None
+    prompt: TextOrTokens | tuple[TextOrTokens] | None = None
 
     def optional_prompt(self) -> Prompt | None:
         if self.messages and self.prompt is not None:
             raise RequestError("give prompt or messages, not both")
-        return conversation(self.messages) if self.messages else self.prompt
+        return self.chat() if self.messages else self.prompt[0] if isinstance(self.prompt, tuple) else self.prompt
 
     def required_prompt(self) -> Prompt:
         if (prompt := self.optional_prompt()) is None:

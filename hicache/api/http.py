@@ -1,25 +1,29 @@
-"""What every protocol needs of HTTP: bodies, errors, event streams and clients that leave."""
+"""What every protocol needs of HTTP: bodies, errors and clients that leave."""
 
 import asyncio
 import json
-from collections.abc import AsyncIterator, Awaitable
+from collections.abc import Awaitable
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import JSONResponse, StreamingResponse
-from starlette.types import Receive, Scope, Send
+from starlette.responses import Response
 
-from hicache.engine.asynchronous import AsyncEngine, AsyncReply
-from hicache.engine.output import Result
-from hicache.errors import EngineClosedError, OverloadedError, RequestError, describe_invalid
-
-KEEP_ALIVE_S = 5.0
+from hicache.engine.asynchronous import AsyncEngine
+from hicache.errors import ConfigError, EngineClosedError, OverloadedError, RequestError, describe_invalid
 
 _CLIENT_LEFT = 499
+_ANTHROPIC_ERRORS = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+}
 
-Body = TypeVar("Body", bound=BaseModel)
+Json = dict[str, Any]
+BodyType = TypeVar("BodyType", bound=BaseModel)
 Value = TypeVar("Value")
 
 
@@ -28,18 +32,33 @@ def engine_of(request: Request) -> AsyncEngine:
     return engine
 
 
-async def read_body(request: Request, schema: type[Body]) -> Body:
-    body, most_bytes = bytearray(), engine_of(request).core.config.server.max_body_size
+async def read_bytes(request: Request, most_bytes: int, advice: str) -> bytearray:
+    body = bytearray()
     try:
         async for chunk in request.stream():
             body += chunk
             if len(body) > most_bytes:
-                raise HTTPException(413, f"the request body is larger than {most_bytes:,} bytes; see --max-body-size")
-        return schema.model_validate_json(body.removeprefix(b"\xef\xbb\xbf"))
+                raise HTTPException(413, f"the request body is larger than {most_bytes:,} bytes; {advice}")
     except ClientDisconnect:
         raise HTTPException(_CLIENT_LEFT, "the client left") from None
+    return body
+
+
+async def read_body(request: Request, schema: type[BodyType]) -> BodyType:
+    body = await read_bytes(request, engine_of(request).core.config.server.max_body_size, "see --max-body-size")
+    try:
+        return schema.model_validate_json(body.removeprefix(b"\xef\xbb\xbf"))
     except ValidationError as error:
         raise RequestError(*describe_invalid(error)) from None
+
+
+def to_json(data: Any) -> str:
+    """In ASCII, since a model can write half of a surrogate pair into a tool call."""
+    return json.dumps(data, separators=(",", ":"))
+
+
+def json_response(data: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:
+    return Response(to_json(data), status, headers, "application/json")
 
 
 def error_body(error: Exception) -> tuple[int, dict[str, Any]]:
@@ -49,6 +68,8 @@ def error_body(error: Exception) -> tuple[int, dict[str, Any]]:
         status, message = error.status_code, error.detail
     elif isinstance(error, RequestError):
         status, param, code = 404 if error.code == "model_not_found" else 400, error.param, error.code
+    elif isinstance(error, ConfigError):  # an adapter or an update that does not fit
+        status = 400
     elif isinstance(error, OverloadedError):
         status, code = 429, "rate_limit_exceeded"
     elif isinstance(error, EngineClosedError):
@@ -57,9 +78,15 @@ def error_body(error: Exception) -> tuple[int, dict[str, Any]]:
     return status, {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
 
-def error_response(_: Request, error: Exception) -> JSONResponse:
+def anthropic_error_body(error: Exception) -> tuple[int, Json]:
     status, body = error_body(error)
-    return JSONResponse(body, status, {"Retry-After": "1"} if status == 429 else getattr(error, "headers", None))
+    kind = _ANTHROPIC_ERRORS.get(status, "api_error" if status >= 500 else "invalid_request_error")
+    return status, {"type": "error", "error": body["error"] | {"type": kind}}
+
+
+def error_response(request: Request, error: Exception) -> Response:
+    status, body = (anthropic_error_body if request.scope["path"].startswith("/v1/messages") else error_body)(error)
+    return json_response(body, status, {"Retry-After": "1"} if status == 429 else getattr(error, "headers", None))
 
 
 async def unless_client_leaves(request: Request, work: Awaitable[Value]) -> Value:
@@ -73,34 +100,3 @@ async def unless_client_leaves(request: Request, work: Awaitable[Value]) -> Valu
     finally:
         task.cancel()
         leaving.cancel()
-
-
-async def pieces_or_pauses(reply: AsyncReply) -> AsyncIterator[Result | None]:
-    """A reply's pieces, with a None whenever it is time for a keep-alive."""
-    while True:
-        try:
-            async with asyncio.timeout(KEEP_ALIVE_S):
-                piece = await anext(reply)
-        except StopAsyncIteration:
-            return
-        except TimeoutError:
-            piece = None
-        yield piece
-
-
-def event(data: dict[str, Any]) -> str:
-    return f"data: {json.dumps(data, separators=(',', ':'))}\n\n"
-
-
-class EventStream(StreamingResponse):
-    """Server-sent events that cancel their reply however the response ends."""
-
-    def __init__(self, events: AsyncIterator[str], reply: AsyncReply) -> None:
-        super().__init__(events, headers={"Cache-Control": "no-cache"}, media_type="text/event-stream")
-        self._reply = reply
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        try:
-            await super().__call__(scope, receive, send)
-        finally:
-            self._reply.cancel()

@@ -1,9 +1,9 @@
 """Start-up: puts the model, the cache and the scheduler together."""
 
-import json
 import time
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 
@@ -15,7 +15,7 @@ from hicache.engine.plan import Plan, Runner
 from hicache.engine.platforms.interface import Platform
 from hicache.engine.scheduler import Scheduler
 from hicache.engine.tiering import join_tiers, open_store
-from hicache.engine.weights import load_weights
+from hicache.engine.weights import Weights
 from hicache.errors import ConfigError
 from hicache.kernels.interface import Span, StepLimits
 from hicache.layout import PageLayout, ceil_div
@@ -27,8 +27,9 @@ from hicache.workers import Workers
 
 @dataclass(frozen=True)
 class Assembly:
-    loop: StepLoop
-    identity: str  # all that shapes this engine's KV
+    loop: StepLoop  # running; stop it before the clean-up
+    weights: Weights
+    settings: list[Any]  # all else that shapes this engine's KV
     context_tokens: int
 
 
@@ -45,37 +46,39 @@ def assemble(config: Config, model: ModelInfo, cleanup: ExitStack) -> Assembly:
     kv_dtype = torch.int8 if config.cache.kv_cache_dtype == "int8" else platform.backend.kv_dtype
     layout = PageLayout(spec.layers, spec.kv_heads, spec.head_dim, config.cache.page_size, kv_dtype)
     platform.check(spec, layout)
-    decoder, weights_digest = load_weights(model, platform)
-    identity = [weights_digest, spec.identity(), layout.page_size, str(kv_dtype), platform.backend.numerics]
+    weights = Weights(model, platform)
+    settings = [spec.identity(), layout.page_size, str(kv_dtype), platform.backend.numerics]
 
     try:
-        room = platform.measure_room(decoder, layout, limits)
+        room = platform.measure_room(weights.decoder, layout, limits)
         device_pages, host_pages = sizing.pool_pages(config.cache, room, layout.page_bytes)
         context = sizing.context_tokens(
             config.model.max_model_len, model.context_tokens, device_pages * layout.page_size
         )
         limits = replace(limits, context_tokens=context)
-        runner, device = platform.start(decoder, layout, limits, device_pages)
+        runner, device = platform.start(weights.decoder, layout, limits, device_pages)
     except torch.OutOfMemoryError as error:
         advice = "lower --device-cache-size, --max-num-batched-tokens or --max-num-seqs"
         raise ConfigError(f"a step does not fit in the memory of {platform.device_name}: {advice}") from error
     # A size that was asked for fails now or never.
     host = platform.host_pool(layout, host_pages, config.cache.host_bytes(0) is None) if host_pages else None
-    storage = None
+    storage, first_prefill = None, _time_prefill(runner, limits, layout.page_size)
     if store:
         link = StoreLink(store, device, mailbox.wake)
         policy = PrefetchPolicy(config.cache.prefetch_policy, layout.page_size, link.run_pages)
-        policy.note_prefill(*_time_prefill(runner, limits, layout.page_size))
+        policy.note_prefill(*first_prefill)
         storage = StorageTier(link, cleanup.enter_context(Workers(READER_THREADS, "hicache-read")), writer, policy)
 
-    scheduler = Scheduler(join_tiers(config.cache, device, host, storage, mailbox.wake), limits)
+    scheduler = Scheduler(
+        join_tiers(config.cache, device, host, storage, mailbox.wake), limits, config.scheduler.speculation == "auto"
+    )
+    scheduler.pace.note_prefill(*first_prefill)
     loop = StepLoop(scheduler, runner, mailbox, config.scheduler.watchdog_timeout, config.scheduler.crash_dump_folder)
-    cleanup.callback(loop.stop)
-    return Assembly(loop, json.dumps(identity, sort_keys=True), context)
+    return Assembly(loop, weights, settings, context)
 
 
 def _time_prefill(runner: Runner, limits: StepLimits, page_size: int) -> tuple[int, float]:
-    """Tokens and seconds of a small step, so that the first request can already judge storage."""
+    """Tokens and seconds of a small step, so that the first request can already judge storage and size its chunks."""
     tokens, start_s = min(ceil_div(limits.tokens, 16), limits.context_tokens), time.perf_counter()
     runner.launch(Plan([Span([0] * tokens, 0, list(range(ceil_div(tokens, page_size))), logit_rows=0)], []))()
     return tokens, time.perf_counter() - start_s

@@ -3,55 +3,62 @@
 import asyncio
 import contextlib
 import os
+from collections import deque
 from collections.abc import AsyncGenerator, Sequence
+from functools import partial
 from typing import Any, Self, Unpack
 
+from hicache.chat.conversation import Chat, Message
 from hicache.config import Config
-from hicache.engine.core import Core
+from hicache.engine.core import Core, WeightSource
+from hicache.engine.intake import may_be_slow
 from hicache.engine.output import Result
-from hicache.engine.request import CacheOptions, Prompt, Request
+from hicache.engine.reply import Reply, join_choices
+from hicache.engine.request import CacheOptions, Pooling, Prompt, Request
 from hicache.engine.steering import Lookup, Purged, Steering, Warmed
-from hicache.engine.tokenizer import Message
 from hicache.errors import HicacheError, OverloadedError
 from hicache.sampler.params import SamplingParams
 
 
-class AsyncReply:
-    """A request that has been accepted. Iterate over its pieces, and cancel it if you stop early."""
+class AsyncReply(Reply):
+    """Requests that have been accepted. Cancel it if you stop early."""
 
-    def __init__(self, core: Core, request: Request) -> None:
-        self._step_loop = core.loop
+    def __init__(self, core: Core, requests: Sequence[Request]) -> None:
         self._event_loop = asyncio.get_running_loop()
-        self._queue: asyncio.Queue[Result | HicacheError] = asyncio.Queue()
-        self._finished = False
-        self._sequence = core.submit(request, self._deliver)
+        self._arrived: deque[Result | HicacheError] = deque()
+        self._has_news = asyncio.Event()
+        super().__init__(core, requests, self._deliver)
 
-    def __aiter__(self) -> Self:
-        return self
+    async def next_pieces(self) -> list[Result]:
+        """All that has arrived, so that a burst costs one write. None are left once no choice is open."""
+        while self.open_choices and not self._arrived:
+            await self._has_news.wait()
+            self._has_news.clear()
+        pieces: list[Result] = []
+        while self.open_choices and self._arrived and not (pieces and isinstance(self._arrived[0], HicacheError)):
+            pieces.append(self.receive(self._arrived.popleft()))
+        return pieces
 
-    async def __anext__(self) -> Result:
-        if self._finished:
-            raise StopAsyncIteration
-        piece = await self._queue.get()
-        self._finished = isinstance(piece, HicacheError) or bool(piece.finish_reason)
-        if isinstance(piece, HicacheError):
-            raise piece
-        return piece
-
-    async def whole(self) -> Result:
+    async def pieces(self) -> AsyncGenerator[Result, None]:
         try:
-            return Result.join([piece async for piece in self])
+            while self.open_choices:
+                for piece in await self.next_pieces():
+                    yield piece
         finally:
             self.cancel()
 
+    async def all_pieces(self) -> list[Result]:
+        return [piece async for piece in self.pieces()]
+
     def cancel(self) -> None:
-        if not self._finished:
-            self._finished = True
-            self._step_loop.cancel(self._sequence)
+        super().cancel()
+        self._has_news.set()
 
     def _deliver(self, piece: Result | HicacheError) -> None:
-        with contextlib.suppress(RuntimeError):  # the caller's event loop has closed
-            self._event_loop.call_soon_threadsafe(self._queue.put_nowait, piece)
+        self._arrived.append(piece)
+        if len(self._arrived) == 1:  # otherwise the reader has been woken, and has not yet taken all
+            with contextlib.suppress(RuntimeError):  # the caller's event loop has closed
+                self._event_loop.call_soon_threadsafe(self._has_news.set)
 
 
 class AsyncEngine:
@@ -63,38 +70,49 @@ class AsyncEngine:
         self._closing: asyncio.Task[None] | None = None
 
     async def submit(
-        self, prompt: Prompt, params: SamplingParams | None = None, **options: Unpack[CacheOptions]
+        self, prompts: str | Sequence[Prompt], params: SamplingParams | None = None, **options: Unpack[CacheOptions]
     ) -> AsyncReply:
         """Raises OverloadedError if `max_queued_requests` are open."""
-        request = await asyncio.to_thread(self.core.prepare, prompt, params, options)
         self._refuse_overload()
-        return AsyncReply(self.core, request)
+        executor = self.core.slow_intake if may_be_slow(prompts, params) else None
+        prepare = partial(self.core.intake.prepare_all, prompts, params, options)
+        requests = await asyncio.get_running_loop().run_in_executor(executor, prepare)
+        self._refuse_overload()
+        return AsyncReply(self.core, requests)
 
     async def generate(
         self, prompts: str | Sequence[Prompt], params: SamplingParams | None = None, **options: Unpack[CacheOptions]
     ) -> list[Result]:
-        requests = await asyncio.to_thread(self.core.prepare_all, prompts, params, options)
-        replies = [AsyncReply(self.core, request) for request in requests]
-        try:
-            return [await reply.whole() for reply in replies]
-        finally:
-            for reply in replies:
-                reply.cancel()
+        return join_choices(await (await self.submit(prompts, params, **options)).all_pieces())
 
     async def chat(
-        self, messages: Sequence[Message], params: SamplingParams | None = None, **options: Unpack[CacheOptions]
+        self, messages: Sequence[Message] | Chat, params: SamplingParams | None = None, **options: Unpack[CacheOptions]
     ) -> Result:
-        return await (await self.submit(messages, params, **options)).whole()
+        return (await self.generate([messages], params, **options))[0]
 
     async def stream(
         self, prompt: Prompt, params: SamplingParams | None = None, **options: Unpack[CacheOptions]
     ) -> AsyncGenerator[Result, None]:
-        reply = await self.submit(prompt, params, **options)
-        try:
-            async for piece in reply:
+        async with contextlib.aclosing((await self.submit([prompt], params, **options)).pieces()) as pieces:
+            async for piece in pieces:
                 yield piece
-        finally:
-            reply.cancel()
+
+    async def embed(
+        self, prompts: str | Sequence[Prompt], *, pooling: Pooling = "last", **options: Unpack[CacheOptions]
+    ) -> list[Result]:
+        requests = await asyncio.to_thread(self.core.intake.prepare_embeddings, prompts, pooling, options)
+        self._refuse_overload()
+        return join_choices(await AsyncReply(self.core, requests).all_pieces())
+
+    async def load_adapter(self, name: str, source: str | os.PathLike[str]) -> None:
+        await asyncio.wrap_future(self.core.variants.load_adapter(name, os.fspath(source)))
+
+    async def unload_adapter(self, name: str) -> None:
+        # Stopping half-way would leave its slot taken.
+        await asyncio.shield(asyncio.wrap_future(self.core.variants.unload_adapter(name)))
+
+    async def update_weights(self, source: WeightSource, **options: Any) -> str:
+        return await asyncio.wrap_future(self.core.update_weights(source, **options))
 
     async def warm(
         self, prompt: Prompt, *, pin_seconds: float | None = None, **options: Unpack[CacheOptions]

@@ -5,12 +5,13 @@ from collections.abc import Generator, Sequence
 from queue import SimpleQueue
 from typing import Any, Self, Unpack
 
+from hicache.chat.conversation import Chat, Message
 from hicache.config import Config
-from hicache.engine.core import Core
+from hicache.engine.core import Core, WeightSource
 from hicache.engine.output import Result
-from hicache.engine.request import CacheOptions, Prompt, Request
+from hicache.engine.reply import Reply, join_choices
+from hicache.engine.request import CacheOptions, Pooling, Prompt, Request
 from hicache.engine.steering import Lookup, Purged, Steering, Warmed
-from hicache.engine.tokenizer import Message
 from hicache.errors import HicacheError
 from hicache.sampler.params import SamplingParams
 
@@ -25,16 +26,11 @@ class Engine:
     def generate(
         self, prompts: str | Sequence[Prompt], params: SamplingParams | None = None, **options: Unpack[CacheOptions]
     ) -> list[Result]:
-        """Run the prompts together. Each is text, token ids or a conversation."""
-        replies = [_Reply(self._core, request) for request in self._core.prepare_all(prompts, params, options)]
-        try:
-            return [Result.join(list(reply.pieces())) for reply in replies]
-        finally:
-            for reply in replies:
-                reply.cancel()
+        """Run the prompts together. Each is text, token ids or a conversation, and gets `n` results."""
+        return join_choices(self._pieces(self._core.intake.prepare_all(prompts, params, options)))
 
     def chat(
-        self, messages: Sequence[Message], params: SamplingParams | None = None, **options: Unpack[CacheOptions]
+        self, messages: Sequence[Message] | Chat, params: SamplingParams | None = None, **options: Unpack[CacheOptions]
     ) -> Result:
         return self.generate([messages], params, **options)[0]
 
@@ -42,7 +38,24 @@ class Engine:
         self, prompt: Prompt, params: SamplingParams | None = None, **options: Unpack[CacheOptions]
     ) -> Generator[Result, None, None]:
         """Yield the reply piece by piece. Closing the iterator cancels the request."""
-        yield from _Reply(self._core, self._core.prepare(prompt, params, options)).pieces()
+        yield from self._pieces([self._core.intake.prepare(prompt, params, options)])
+
+    def embed(
+        self, prompts: str | Sequence[Prompt], *, pooling: Pooling = "last", **options: Unpack[CacheOptions]
+    ) -> list[Result]:
+        """Each result's `embedding` is pooled from the decoder's final states."""
+        return join_choices(self._pieces(self._core.intake.prepare_embeddings(prompts, pooling, options)))
+
+    def load_adapter(self, name: str, source: str | os.PathLike[str]) -> None:
+        """Serve a LoRA adapter, from PEFT's folder or a hub id, to requests with `adapter=name`."""
+        self._core.variants.load_adapter(name, os.fspath(source)).result()
+
+    def unload_adapter(self, name: str) -> None:
+        self._core.variants.unload_adapter(name).result()
+
+    def update_weights(self, source: WeightSource, **options: Any) -> str:
+        """Replace the weights with a checkpoint's, or some of them with tensors. Returns their digest."""
+        return self._core.update_weights(source, **options).result()
 
     def warm(self, prompt: Prompt, *, pin_seconds: float | None = None, **options: Unpack[CacheOptions]) -> Warmed:
         """Compute a prompt and wait until it is stored."""
@@ -81,25 +94,11 @@ class Engine:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-
-class _Reply:
-    def __init__(self, core: Core, request: Request) -> None:
-        self._loop = core.loop
-        self._queue: SimpleQueue[Result | HicacheError] = SimpleQueue()
-        self._sequence = core.submit(request, self._queue.put)
-        self._finished = False
-
-    def pieces(self) -> Generator[Result, None, None]:
+    def _pieces(self, requests: list[Request]) -> Generator[Result, None, None]:
+        queue: SimpleQueue[Result | HicacheError] = SimpleQueue()
+        reply = Reply(self._core, requests, queue.put)
         try:
-            while not self._finished:
-                piece = self._queue.get()
-                if isinstance(piece, HicacheError):
-                    raise piece
-                self._finished = bool(piece.finish_reason)
-                yield piece
+            while reply.open_choices:
+                yield reply.receive(queue.get())
         finally:
-            self.cancel()
-
-    def cancel(self) -> None:
-        if not self._finished:
-            self._loop.cancel(self._sequence)
+            reply.cancel()

@@ -4,12 +4,12 @@ import contextlib
 import logging
 import threading
 import time
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError
-from functools import partial
 from pathlib import Path
 from queue import Empty, SimpleQueue
-from typing import Any
+from typing import Any, NamedTuple
 
 from hicache.engine.crash_dump import write_crash_dump
 from hicache.engine.plan import Runner
@@ -48,6 +48,12 @@ class Mailbox:
             self._commands.get()()
 
 
+class _Arrival(NamedTuple):
+    task: Task[Any]
+    future: Future[Any]
+    alone: bool
+
+
 class StepLoop:
     def __init__(
         self, scheduler: Scheduler, runner: Runner, mailbox: Mailbox, step_timeout_s: float, dump_folder: Path | None
@@ -58,9 +64,8 @@ class StepLoop:
         self._mailbox = mailbox
         self._dump_folder = dump_folder
         self._lock = threading.Lock()  # nothing new is accepted once `failure` is set
-        self._arriving: set[Sequence] = set()
+        self._arriving: deque[_Arrival] = deque()
         self._tasks: dict[Future[Any], Task[Any]] = {}
-        self._started_tasks: list[Future[Any]] = []
         self._final_stats: dict[str, Any] | None = None
         self._step_started_s: float | None = None
         self._ended = threading.Event()  # the thread has returned, or is stuck
@@ -69,28 +74,31 @@ class StepLoop:
 
     @property
     def open_requests(self) -> int:
-        self._raise_if_stopped()
+        self.raise_if_stopped()
         return len(self._arriving) + len(self._scheduler.waiting) + len(self._scheduler.running)
 
-    def submit(self, sequence: Sequence) -> None:
-        with self._lock:
-            self._raise_if_stopped()
-            self._arriving.add(sequence)
-        self._mailbox.post(partial(self._add, sequence))
+    def run(self, make_task: Callable[[Scheduler], Task[Value]], alone: bool = False) -> Future[Value]:
+        """Resume a generator between steps until it returns. Cancelling the future closes it.
 
-    def cancel(self, sequence: Sequence) -> None:
-        self._mailbox.post(lambda: self._scheduler.remove(sequence))
-        self._mailbox.post(sequence.on_cancel)
-
-    def run(self, make_task: Callable[[Scheduler], Task[Value]]) -> Future[Value]:
-        """Resume a generator between steps until it returns. Cancelling the future closes it."""
+        With `alone` it starts once all earlier work has ended, and later work waits for that.
+        """
         future: Future[Value] = Future()
         with self._lock:
-            self._raise_if_stopped()
-            self._tasks[future] = make_task(self._scheduler)
-        # Through the mailbox, so that a purge sees every request that was submitted before it.
-        self._mailbox.post(lambda: self._started_tasks.append(future))
+            self.raise_if_stopped()
+            self._arriving.append(_Arrival(make_task(self._scheduler), future, alone))
+        self._mailbox.wake()
         return future
+
+    def call(self, function: Callable[[Scheduler], Value], alone: bool = False) -> Future[Value]:
+        def task(scheduler: Scheduler) -> Task[Value]:
+            yield from ()
+            return function(scheduler)
+
+        return self.run(task, alone)
+
+    def post(self, command: Callable[[Scheduler], None]) -> None:
+        """Unlike a call, it waits for nothing."""
+        self._mailbox.post(lambda: command(self._scheduler))
 
     def stats(self) -> dict[str, Any]:
         """Reads counters only, so it needs no turn on the engine's thread."""
@@ -102,7 +110,11 @@ class StepLoop:
         self._mailbox.wake()
         self._ended.wait()
         self._final_stats = self.stats()
-        del self._scheduler, self._stepper  # gives the weights and pools back, whoever still holds the engine
+        del (
+            self._scheduler,
+            self._stepper,
+            self._tasks,
+        )  # gives the weights and pools back, whoever still holds the engine
 
     def _run(self) -> None:
         try:
@@ -118,21 +130,28 @@ class StepLoop:
 
     def _turn(self) -> float:
         """Returns how long the loop may then sleep."""
+        self._start_arrivals()
         self._step_started_s = time.monotonic()
         stepped = self._stepper.advance()
         self._step_started_s, waiting = None, len(self._scheduler.waiting)
-        for future in list(self._started_tasks):
-            if not _resume(self._tasks[future], future):
-                self._started_tasks.remove(future)
+        for future, task in list(self._tasks.items()):
+            if not _resume(task, future):
                 del self._tasks[future]
         if stepped or len(self._scheduler.waiting) > waiting:  # a task may have added a sequence
             return 0
-        is_waiting = self._scheduler.cache.busy or waiting or self._tasks
+        is_waiting = self._scheduler.cache.busy or waiting or self._tasks or self._arriving
         return _TRANSFER_POLL_S if is_waiting else _IDLE_POLL_S
 
-    def _add(self, sequence: Sequence) -> None:
-        self._scheduler.add(sequence)
-        self._arriving.remove(sequence)
+    def _start_arrivals(self) -> None:
+        """In order, so that a purge sees every request that was submitted before it."""
+        scheduler = self._scheduler
+        while self._arriving:
+            task, future, alone = self._arriving[0]
+            if alone and (scheduler.waiting or scheduler.running or self._tasks):
+                return
+            if _resume(task, future):
+                self._tasks[future] = task
+            self._arriving.popleft()
 
     def _shut_down(self) -> None:
         cache = self._scheduler.cache
@@ -159,19 +178,19 @@ class StepLoop:
 
     def _fail_open_work(self) -> list[Sequence]:
         assert self.failure is not None
-        sequences = [*self._arriving, *self._scheduler.waiting, *self._scheduler.running]
+        sequences = [*self._scheduler.waiting, *self._scheduler.running]
         for sequence in sequences:
             sequence.listener.on_error(self.failure)
-        while self._tasks:
+        for future in [*self._tasks, *(arrival.future for arrival in list(self._arriving))]:
             with contextlib.suppress(InvalidStateError):
-                self._tasks.popitem()[0].set_exception(self.failure)
+                future.set_exception(self.failure)
         return sequences
 
     def _refuse_work(self, failure: EngineError) -> None:
         with self._lock:
             self.failure = self.failure or failure
 
-    def _raise_if_stopped(self) -> None:
+    def raise_if_stopped(self) -> None:
         if self.failure:
             raise type(self.failure)(str(self.failure))
 

@@ -1,10 +1,14 @@
 """The records that pass between the scheduler and whatever executes its steps. All are plain data."""
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from itertools import islice
 from typing import Protocol
 
-from hicache.kernels.interface import Span
+import numpy as np
+import torch
+
+from hicache.kernels.interface import Span, StepOutput
 from hicache.sampler.draw import Draw, Sample
 
 
@@ -13,20 +17,29 @@ class Outcome:
     """What became of one span."""
 
     finite: bool  # whether its KV and logits are numbers
-    samples: list[Sample]
+    samples: list[Sample]  # one for each row of logits
+    state_sum: np.ndarray | None = None
 
 
 @dataclass(frozen=True)
 class Plan:
     spans: list[Span]
-    draws: list[Draw]  # one for each span that wants logits
+    draws: list[Draw]  # one for each row of logits
+    pooled_rows: dict[int, int] = field(default_factory=dict)  # by span: how many of its last states to sum
 
-    def outcomes(self, finite_kv: list[bool], samples: Iterable[Sample | None]) -> list[Outcome]:
-        """Pair each span with its sample, where None means that the logits were not numbers."""
+    def state_sums(self, output: StepOutput) -> dict[int, torch.Tensor]:
+        """In float64, so that the way a prompt was cut into spans does not show."""
+        return {span: output.states(span)[-rows:].double().sum(0) for span, rows in self.pooled_rows.items()}
+
+    def outcomes(
+        self, finite_kv: list[bool], samples: Iterable[Sample | None], state_sums: Mapping[int, torch.Tensor]
+    ) -> list[Outcome]:
+        """Pair each span with its samples, where None means that the logits were not numbers."""
         in_order, outcomes = iter(samples), []
-        for span, finite in zip(self.spans, finite_kv, strict=True):
-            sample = next(in_order) if span.logit_rows else None
-            outcomes.append(Outcome(finite and bool(sample) == span.logit_rows, [sample] if sample else []))
+        for index, (span, finite) in enumerate(zip(self.spans, finite_kv, strict=True)):
+            own = [sample for sample in islice(in_order, span.logit_rows) if sample]
+            state_sum = state_sums[index].numpy() if index in state_sums else None
+            outcomes.append(Outcome(finite and len(own) == span.logit_rows, own, state_sum))
         return outcomes
 
 

@@ -4,50 +4,31 @@ There is no prefill or decode phase: each sequence's computed tokens catch up wi
 tokens, under one budget for the step. One step may be planned before the last is committed.
 """
 
-from collections import deque
 from dataclasses import dataclass
 from typing import Any
 
+from hicache.engine.drafts import continuation
+from hicache.engine.pace import Pace
 from hicache.engine.plan import Outcome, Plan
+from hicache.engine.seat import Seat, Share
 from hicache.engine.sequence import Sequence
-from hicache.errors import EngineError
+from hicache.engine.waiting import WaitingLine
+from hicache.errors import EngineError, HicacheError, RequestError
 from hicache.kernels.interface import Span, StepLimits
-from hicache.tiers.cache import Caching, Lease, Match, TieredCache
+from hicache.sampler.draw import Sample
+from hicache.tiers.cache import Caching, Match, TieredCache
 from hicache.tiers.control import Scope
 from hicache.tiers.restore import Hits
 
-_MAX_PASSED_OVER = 64  # bounds the matching that one step spends on sequences that must wait
-
-
-@dataclass(eq=False)
-class Seat:
-    """A sequence's progress since it was last admitted."""
-
-    sequence: Sequence
-    lease: Lease
-    waiting_for_kv: bool = True
-    computed: int = 0  # tokens whose KV is in the pages
-    scheduled: int = 0  # the same, once the steps under way have ended
-    pending_draws: int = 0  # tokens that those steps will add
-    last_draw: int = 0  # the place of the last of them among its step's draws
-
-    @property
-    def known(self) -> int:
-        return len(self.sequence.tokens) + self.pending_draws
-
-    @property
-    def remaining(self) -> int:
-        """The token that ends a sequence is never computed."""
-        return self.known - self.scheduled if self.known < self.sequence.sampling.max_length else 0
-
-    def lacks_page(self, page_size: int) -> bool:
-        return self.remaining > 0 and self.known > len(self.lease.pages) * page_size
+_PREFILL_TOKENS = 16  # a shorter span says more about the memory's speed than about prefill's
+_HOPELESS_ROW_COST = 0.7  # above it, not even looking for drafts pays
 
 
 @dataclass(frozen=True)
 class ScheduledStep:
     plan: Plan
-    seats: list[Seat]  # one for each span
+    shares: list[Share]  # one for each span
+    is_serial: bool  # the next step cannot be planned without this one's tokens
 
 
 @dataclass
@@ -57,27 +38,30 @@ class _Counters:
     generated_tokens: int = 0
     computed_tokens: int = 0
     preemptions: int = 0
+    drafted_tokens: int = 0
+    accepted_draft_tokens: int = 0
 
 
 class Scheduler:
-    def __init__(self, cache: TieredCache, limits: StepLimits) -> None:
+    def __init__(self, cache: TieredCache, limits: StepLimits, speculates: bool = False) -> None:
         self.cache = cache
-        self.waiting: deque[Sequence] = deque()
+        self.waiting = WaitingLine()
         self.running: dict[Sequence, Seat] = {}  # oldest first
         self.counters = _Counters()
         self.hits = Hits()
+        self.pace = Pace()
         self._limits = limits
+        self._speculates = speculates
         self._max_seats = min(limits.sequences, limits.tokens)  # each must be able to get a token in every step
 
     def add(self, sequence: Sequence) -> None:
-        self.waiting.append(sequence)
+        self.waiting.add(sequence, self.counters.computed_tokens)
 
     def remove(self, sequence: Sequence) -> None:
         """What it computed stays in the cache."""
         if seat := self.running.pop(sequence, None):
             self.cache.release(seat.lease, sequence.tokens, seat.computed)
-        elif sequence in self.waiting:
-            self.waiting.remove(sequence)
+        self.waiting.discard(sequence)
 
     def stop_caching(self, scope: Scope) -> int:
         """Part the sequences in the scope from the cache: they start over, in pages of their own."""
@@ -95,39 +79,35 @@ class Scheduler:
             self._start_if_restored(seat)
         if self._grow_running():
             self._admit_waiting()
-        shares, plan = self._share_budget(list(filter(self._can_run, self.running.values()))), Plan([], [])
-        for seat, count in shares.items():
-            start, count = seat.lease.restore.trim(seat.scheduled, count, seat.known)
-            seat.scheduled = start + count
-            tokens = seat.sequence.tokens[start : seat.scheduled] or [~seat.last_draw]
-            wants_logits = seat.scheduled == seat.known
-            plan.spans.append(Span(tokens, start, list(seat.lease.pages), wants_logits))
-            if wants_logits:
-                seat.pending_draws += 1
-                seat.last_draw = len(plan.draws)
-                plan.draws.append(seat.sequence.sampling.draw(seat.scheduled))
-        return ScheduledStep(plan, list(shares)) if shares else None
+        seats, budget = list(filter(self._can_run, self.running.values())), self._limits.tokens
+        if not seats:
+            return None
+        streams = sum(seat.is_decoding for seat in seats)
+        if 0 < streams < len(seats):
+            budget = min(budget, len(seats) + self.pace.prefill_tokens(budget))
+        counts = self._share_budget(seats, budget)
+        # Beside a prefill, a draft's row costs as much as the token that it might save.
+        row_cost = self.pace.row_cost(streams) if self._speculates and streams == len(seats) else 1.0
+        plan, shares, is_serial = Plan([], []), [], False
+        spare_rows = min(self._limits.logit_rows, self._limits.tokens) - len(counts)
+        for seat, count in counts.items():
+            guess = self._guess(seat, row_cost) if row_cost < _HOPELESS_ROW_COST else []
+            draft = [] if seat.pending_draws else self._make_room(seat, guess[:spare_rows])
+            shares.append(seat.schedule(plan, count, draft, spare_rows))
+            rows = plan.spans[-1].logit_rows
+            spare_rows -= max(rows - 1, 0)
+            is_serial |= bool(guess or rows > 1 or (rows and seat.sequence.rules))
+        return ScheduledStep(plan, shares, is_serial)
 
-    def commit(self, step: ScheduledStep, outcomes: list[Outcome]) -> None:
-        for seat, span, outcome in zip(step.seats, step.plan.spans, outcomes, strict=True):
-            sequence = seat.sequence
-            if not self._is_seated(seat):  # it ended, or was preempted, while the step ran
+    def commit(self, step: ScheduledStep, outcomes: list[Outcome], seconds: float) -> None:
+        self._note_speed(step, seconds)
+        for share, span, outcome in zip(step.shares, step.plan.spans, outcomes, strict=True):
+            if not self._is_seated(share.seat):  # it ended, or was preempted, while the step ran
                 continue
-            if not outcome.finite:
-                self.remove(sequence)
-                sequence.listener.on_error(EngineError("the model produced values that are not finite"))
-                continue
-            seat.computed = span.end
-            seat.pending_draws -= span.logit_rows
-            self.counters.computed_tokens += len(span.tokens)
-            self.counters.generated_tokens += len(outcome.samples)
-            self.cache.publish(seat.lease, sequence.tokens, seat.computed)
-            if outcome.samples and sequence.hits and not sequence.has_replied:
-                self.hits += sequence.hits
-                self.counters.requests += 1
-                self.counters.prompt_tokens += len(sequence.tokens)
-            if not all(map(sequence.append, outcome.samples)):
-                self.remove(sequence)
+            if outcome.finite:
+                self._commit_span(share, span, outcome)
+            else:
+                self._fail(share.seat.sequence, EngineError("the model produced values that are not finite"))
 
     def stats(self) -> dict[str, Any]:
         return {
@@ -138,6 +118,65 @@ class Scheduler:
             "cached_tokens_by_tier": dict(vars(self.hits)),
             "tiers": self.cache.stats(),
         }
+
+    def _commit_span(self, share: Share, span: Span, outcome: Outcome) -> None:
+        seat, sequence, samples = share.seat, share.seat.sequence, outcome.samples[share.scores :]
+        if share.read and (readout := sequence.readout):
+            readout.position = share.read.stop
+            readout.samples += outcome.samples[: share.scores]
+            if outcome.state_sum is not None:
+                readout.state_sum = readout.state_sum + outcome.state_sum
+        seat.computed = span.end - len(share.draft)
+        seat.pending_draws -= bool(samples)
+        self.counters.computed_tokens += len(span.tokens)
+        self.counters.drafted_tokens += len(share.draft)
+        for sample, guess in zip(samples, [*share.draft, None], strict=False):
+            if not self._take(sequence, sample) or sample.token != guess:
+                break
+            seat.computed = seat.scheduled = seat.computed + 1
+            self.counters.accepted_draft_tokens += 1
+        if self._is_seated(seat):
+            self.cache.publish(seat.lease, sequence.tokens, seat.computed)
+
+    def _take(self, sequence: Sequence, sample: Sample) -> bool:
+        """Returns whether the sequence goes on."""
+        if sample.is_dead_end and not sequence.sampling.ranks_edited:
+            self._fail(sequence, RequestError("the reply reached a point where its constraints allow no token"))
+            return False
+        if sequence.hits and sequence.counts_as_request and not sequence.has_replied:
+            self.hits += sequence.hits
+            self.counters.requests += 1
+            self.counters.prompt_tokens += len(sequence.tokens)
+        self.counters.generated_tokens += 1
+        if not (goes_on := sequence.append(sample)):
+            self.remove(sequence)
+        return goes_on
+
+    def _fail(self, sequence: Sequence, error: HicacheError) -> None:
+        self.remove(sequence)
+        sequence.listener.on_error(error)
+
+    def _note_speed(self, step: ScheduledStep, seconds: float) -> None:
+        draft_tokens = sum(len(share.draft) for share in step.shares)
+        tokens = sum(len(span.tokens) for span in step.plan.spans) - draft_tokens
+        if tokens == len(step.shares):
+            self.pace.note_decoding(tokens, draft_tokens, seconds)
+        elif tokens - len(step.shares) >= _PREFILL_TOKENS:
+            self.pace.note_prefill(tokens, seconds)
+            self.cache.note_prefill(tokens, seconds)
+
+    def _guess(self, seat: Seat, row_cost: float) -> list[int]:
+        tokens, path = seat.sequence.tokens, seat.lease.path
+        node = path[-1] if path else self.cache.placement.tree.roots.get(seat.lease.namespace)
+        cached = continuation(node, tokens[len(path) * self.cache.page_size :]) if seat.lease.caching else []
+        return seat.drafter.propose(tokens, cached, row_cost)[: seat.sequence.sampling.max_length - seat.known - 1]
+
+    def _make_room(self, seat: Seat, draft: list[int]) -> list[int]:
+        """As much of a draft as has pages. It takes none that another sequence may need next."""
+        while (room := len(seat.lease.pages) * self.cache.page_size - seat.known) < len(draft):
+            if self.cache.spare_pages <= len(self.running) or not self.cache.grow(seat.lease):
+                return draft[:room]
+        return draft
 
     def _start_if_restored(self, seat: Seat) -> None:
         if not seat.waiting_for_kv or not seat.lease.restore.usable:
@@ -162,24 +201,32 @@ class Scheduler:
     def _preempt(self, sequence: Sequence) -> None:
         """Its pages become ordinary cache, which eviction moves down the tiers."""
         self.remove(sequence)
-        self.waiting.appendleft(sequence)
+        self.waiting.add_first(sequence)
         self.counters.preemptions += 1
 
     def _admit_waiting(self) -> None:
-        passed_over: list[Sequence] = []
-        while self.waiting and len(self.running) < self._max_seats and len(passed_over) < _MAX_PASSED_OVER:
-            sequence = self.waiting[0]
-            match = self.cache.match(sequence.namespace, sequence.tokens, sequence.caching)
+        if len(self.running) >= self._max_seats:
+            return
+        for sequence in self.waiting.front(self._uncached_tokens):
+            match = self._match(sequence)
             if self._next_page_is_coming(match):
-                passed_over.append(self.waiting.popleft())
                 continue
             # A page of headroom for each running sequence keeps admission from causing preemption.
             lease = self.cache.acquire(match, len(sequence.tokens), headroom_pages=len(self.running))
             if not lease:
-                break
-            self.running[sequence] = Seat(self.waiting.popleft(), lease)
+                return
+            self.waiting.discard(sequence)
+            self.running[sequence] = Seat(sequence, lease)
             self._start_if_restored(self.running[sequence])
-        self.waiting.extendleft(reversed(passed_over))
+            if len(self.running) == self._max_seats:
+                return
+
+    def _match(self, sequence: Sequence) -> Match:
+        return self.cache.match(sequence.namespace, sequence.reusable_tokens, sequence.caching)
+
+    def _uncached_tokens(self, sequence: Sequence) -> int:
+        match = self._match(sequence)
+        return len(sequence.tokens) - (len(match.on_device) + len(match.on_host)) * self.cache.page_size
 
     def _next_page_is_coming(self, match: Match) -> bool:
         """Whether a running sequence is about to compute or restore the first page that `match` lacks."""
@@ -200,12 +247,12 @@ class Scheduler:
     def _can_run(self, seat: Seat) -> bool:
         return not seat.waiting_for_kv and seat.remaining > 0 and not seat.lacks_page(self.cache.page_size)
 
-    def _share_budget(self, seats: list[Seat]) -> dict[Seat, int]:
+    def _share_budget(self, seats: list[Seat], budget: int) -> dict[Seat, int]:
         """Short jobs first, so that a long prefill stalls nobody; then the oldest, so that it ends."""
         shares: dict[Seat, int] = {}
-        left = self._limits.tokens
+        left = budget
         for seat in sorted(seats, key=lambda seat: seat.remaining):
-            if seat.remaining > 1 and left - seat.remaining < self._limits.tokens // 4:
+            if seat.remaining > 1 and left - seat.remaining < budget // 4:
                 break
             shares[seat] = seat.remaining
             left -= seat.remaining

@@ -7,9 +7,9 @@ from functools import partial
 from hicache.engine.core import Core
 from hicache.engine.request import CacheOptions, Prompt, Request
 from hicache.engine.scheduler import Scheduler
-from hicache.engine.sequence import FinishReason, Sampling, Sequence
-from hicache.errors import HicacheError, RequestError
-from hicache.sampler.draw import Sample
+from hicache.engine.sequence import Sampling, Sequence
+from hicache.engine.single import SingleSample, draw_once
+from hicache.errors import RequestError
 from hicache.tiers.cache import Caching
 from hicache.tiers.control import CacheControl, MissReason, Scope, Task
 from hicache.tiers.restore import Hits
@@ -50,20 +50,6 @@ class Purged:
     uncached_requests: int  # open requests that will now finish without the cache
 
 
-@dataclass
-class _Completion:
-    """A `Listener` that only notes the end."""
-
-    outcome: Hits | HicacheError | None = None
-
-    def on_sample(self, sample: Sample, hits: Hits, finish_reason: FinishReason | None) -> bool:
-        self.outcome = hits
-        return False
-
-    def on_error(self, error: HicacheError) -> None:
-        self.outcome = error
-
-
 class Steering:
     def __init__(self, core: Core) -> None:
         self._core = core
@@ -71,22 +57,23 @@ class Steering:
     def warm(self, prompt: Prompt, pin_seconds: float | None, options: CacheOptions) -> Future[Warmed]:
         if pin_seconds is not None and not 0 < pin_seconds <= MAX_PIN_SECONDS:
             raise RequestError(f"pin_seconds must be above 0 and at most {MAX_PIN_SECONDS}", "pin_seconds")
-        return self._core.loop.run(partial(_warm, self._core.prepare(prompt, None, options), pin_seconds))
+        return self._core.loop.run(partial(self._warm, self._core.intake.prepare(prompt, None, options), pin_seconds))
 
     def lookup(self, prompt: Prompt, options: CacheOptions) -> Future[Lookup]:
-        return self._core.loop.run(partial(self._lookup, self._core.prepare(prompt, None, options)))
+        return self._core.loop.run(partial(self._lookup, self._core.intake.prepare(prompt, None, options)))
 
     def purge(self, prompt: Prompt | None, everything: bool, options: CacheOptions) -> Future[Purged]:
         if (prompt is not None) == everything:
             raise RequestError("give either a prefix to purge, or all: true")
-        namespace, page_size = self._core.namespace(options), self._core.config.cache.page_size
-        if prompt is None:
-            return self._core.loop.run(partial(_purge, Scope(namespace, whole_tenant=not options.get("cache_salt"))))
-        tokens = self._core.tokenize(prompt, as_prefix=True)
-        # Storage knows whole pages only, so this errs towards purging more.
-        if not (prefix := tokens[: len(tokens) // page_size * page_size]):
-            raise RequestError(f"a prefix to purge must be longer than a page of {page_size} tokens", "prompt")
-        return self._core.loop.run(partial(_purge, Scope(namespace, prefix=prefix)))
+        core, prefix = self._core, []
+        if prompt is not None:
+            tokens, page_size = core.intake.tokenize(prompt, options, as_prefix=True), core.config.cache.page_size
+            # Storage knows whole pages only, so this errs towards purging more.
+            if not (prefix := tokens[: len(tokens) // page_size * page_size]):
+                raise RequestError(f"a prefix to purge must be longer than a page of {page_size} tokens", "prompt")
+        core.namespace(options)  # refuses bad options here, rather than on the engine's thread
+        core.tokenizer.turns.clear()
+        return core.loop.run(partial(self._purge, prefix, options))
 
     def flush(self) -> Future[None]:
         return self._core.loop.run(lambda scheduler: CacheControl(scheduler.cache).flush())
@@ -95,36 +82,32 @@ class Steering:
         return self._core.loop.run(lambda scheduler: CacheControl(scheduler.cache).clear_storage())
 
     def _lookup(self, request: Request, scheduler: Scheduler) -> Task[Lookup]:
-        found = yield from CacheControl(scheduler.cache).lookup(request.namespace, request.tokens)
+        found = yield from CacheControl(scheduler.cache).lookup(self._core.namespace(request.options), request.tokens)
         at, excerpt = found.hits.total, self._core.tokenizer.excerpt
         before, after = request.tokens[max(at - _EXCERPT_TOKENS, 0) : at], request.tokens[at : at + _EXCERPT_TOKENS]
         miss = Miss(found.reason, at, excerpt(before), excerpt(after)) if found.reason else None
         return Lookup(len(request.tokens), at, vars(found.hits), miss)
 
+    def _warm(self, request: Request, pin_seconds: float | None, scheduler: Scheduler) -> Task[Warmed]:
+        control, tokens, in_storage = CacheControl(scheduler.cache), request.tokens, request.caching is Caching.STORAGE
+        if pin_seconds and not request.caching:
+            raise RequestError("a pin needs the prefix cache", "pin_seconds")
+        if pin_seconds:
+            control.check_pin(len(tokens), in_storage)
+        namespace, adapter = self._core.variants.bind(request.options)
+        caching = Caching.WARM if in_storage else request.caching
+        sequence = Sequence(list(tokens), Sampling(len(tokens) + 1), namespace, SingleSample(), caching, adapter)
+        yield from draw_once(scheduler, [sequence])
+        assert sequence.hits is not None
+        stored = yield from control.count_stored(namespace, tokens)
+        pinned = (yield from control.pin(namespace, tokens, pin_seconds, in_storage)) if pin_seconds else 0
+        return Warmed(len(tokens), sequence.hits.total, dict(vars(sequence.hits)), stored, pinned)
 
-def _warm(request: Request, pin_seconds: float | None, scheduler: Scheduler) -> Task[Warmed]:
-    control, tokens, completion = CacheControl(scheduler.cache), request.tokens, _Completion()
-    in_storage = request.caching is Caching.STORAGE
-    if pin_seconds and not request.caching:
-        raise RequestError("a pin needs the prefix cache", "pin_seconds")
-    if pin_seconds:
-        control.check_pin(len(tokens), in_storage)
-    caching = Caching.WARM if in_storage else request.caching
-    sequence = Sequence(list(tokens), Sampling(len(tokens) + 1), request.namespace, completion, caching)
-    scheduler.add(sequence)
-    try:
-        while not completion.outcome:
-            yield
-    finally:
-        scheduler.remove(sequence)
-    if isinstance(hits := completion.outcome, HicacheError):
-        raise hits
-    stored = yield from control.count_stored(request.namespace, tokens)
-    pinned = (yield from control.pin(request.namespace, tokens, pin_seconds, in_storage)) if pin_seconds else 0
-    return Warmed(len(tokens), hits.total, dict(vars(hits)), stored, pinned)
-
-
-def _purge(scope: Scope, scheduler: Scheduler) -> Task[Purged]:
-    uncached_requests = scheduler.stop_caching(scope)
-    removed = yield from CacheControl(scheduler.cache).purge(scope)
-    return Purged(vars(removed), uncached_requests)
+    def _purge(self, prefix: list[int], options: CacheOptions, scheduler: Scheduler) -> Task[Purged]:
+        namespaces, whole_tenant = self._core.variants.namespaces(options), not prefix and not options.get("cache_salt")
+        removed, uncached_requests = Hits(), 0
+        for namespace in namespaces[: 1 if whole_tenant else None]:
+            scope = Scope(namespace, whole_tenant, prefix)
+            uncached_requests += scheduler.stop_caching(scope)
+            removed += yield from CacheControl(scheduler.cache).purge(scope)
+        return Purged(vars(removed), uncached_requests)

@@ -6,28 +6,31 @@ from collections.abc import Callable
 from hicache.engine.plan import Outcome, Runner
 from hicache.engine.scheduler import ScheduledStep, Scheduler
 
-_PREFILL_TOKENS = 32  # a shorter span says more about the memory's speed than about prefill's
+_Launched = tuple[ScheduledStep, Callable[[], list[Outcome]]]
 
 
 class Stepper:
     """Where steps overlap, the commit is that of the step before."""
 
-    def __init__(self, scheduler: Scheduler, runner: Runner) -> None:
+    def __init__(self, scheduler: Scheduler, runner: Runner, clock_s: Callable[[], float] = time.perf_counter) -> None:
         self._scheduler = scheduler
         self._runner = runner
-        self._in_flight: tuple[ScheduledStep, Callable[[], list[Outcome]]] | None = None
+        self._clock_s = clock_s
+        self._in_flight: _Launched | None = None
+        self._started_s = 0.0  # when the device began the oldest step that is still open
 
     def advance(self) -> bool:
         """Returns whether there was anything to do."""
-        step, start_s = self._scheduler.plan(), time.perf_counter()
-        due = (step, self._runner.launch(step.plan)) if step else None
-        if self._runner.overlaps_steps:
-            due, self._in_flight = self._in_flight, due
-        if not due:
-            return bool(step)
-        step, outcomes = due[0], due[1]()
-        heights = [len(span.tokens) for span in step.plan.spans]
-        if max(heights) >= _PREFILL_TOKENS:
-            self._scheduler.cache.note_prefill(sum(heights), time.perf_counter() - start_s)
-        self._scheduler.commit(step, outcomes)
-        return True
+        earlier, self._in_flight = self._in_flight, None
+        step = None if earlier and earlier[0].is_serial else self._scheduler.plan()
+        if not earlier:
+            self._started_s = self._clock_s()
+        if step:
+            self._in_flight = step, self._runner.launch(step.plan)
+        if not self._runner.overlaps_steps:
+            earlier, self._in_flight = self._in_flight, None
+        if earlier:
+            outcomes, now_s = earlier[1](), self._clock_s()
+            self._scheduler.commit(earlier[0], outcomes, now_s - self._started_s)
+            self._started_s = now_s
+        return bool(step or earlier)

@@ -1,21 +1,22 @@
-"""Text to tokens and back, and chat templates."""
+"""Text and conversations to tokens, and back."""
 
 import contextlib
 import functools
 import re
 import secrets
 from collections.abc import Mapping, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
-import jinja2
 import tokenizers
 from transformers import AutoTokenizer
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
+from hicache.chat.conversation import Chat, Message
+from hicache.chat.template import ChatTemplate
+from hicache.engine.turn_cache import TurnCache
 from hicache.errors import ConfigError, RequestError
-
-Message = Mapping[str, Any]
 
 _BYTE_OF_CHARACTER = {character: byte for byte, character in bytes_to_unicode().items()}
 
@@ -23,19 +24,24 @@ _BYTE_OF_CHARACTER = {character: byte for byte, character in bytes_to_unicode().
 class Tokenizer:
     def __init__(self, wrapper: Any, chat_template: str | None = None) -> None:
         """`wrapper` is one of Transformers' tokenizers."""
-        self._wrapper = wrapper
-        self._backend: tokenizers.Tokenizer = self._wrapper.backend_tokenizer
+        self._backend: tokenizers.Tokenizer = wrapper.backend_tokenizer
         self._backend.no_truncation()
         self._backend.no_padding()
         added = self._backend.get_added_tokens_decoder()
-        self._special_ids = {token.content: index for index, token in added.items() if token.special}
-        longest_first = sorted(self._special_ids, key=len, reverse=True)
-        self._special_text = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
-        self._chat_template = _read_template(chat_template) if chat_template else self._wrapper.chat_template
+        self.added_ids = {token.content: index for index, token in added.items()}
+        self.special_ids = {token.content: index for index, token in added.items() if token.special}
+        self._special_text = re.compile(_any_of(list(self.special_ids)))
+        # The text on either side of such a token is tokenised as it would be alone.
+        cuts = [one.content for one in added.values() if one.special and not (one.lstrip or one.single_word)]
+        is_normalised = self._backend.normalizer and any(one.special and one.normalized for one in added.values())
+        self._turn_start = re.compile(f"(?={_any_of([] if is_normalised else cuts)})")
         self._longest_token_chars = max(map(len, self._backend.get_vocab()))
-        self.eos_token: int | None = self._wrapper.eos_token_id
+        self.eos_token: int | None = wrapper.eos_token_id
+        self.template = ChatTemplate(wrapper, chat_template)
+        self.response_template: dict[str, Any] | None = getattr(wrapper, "response_template", None)
+        self.turns = TurnCache(functools.partial(_encode, self._backend))
         with contextlib.suppress(RequestError):  # compile the template now, not in the first request
-            self._render([{"role": "user", "content": ""}])
+            self.template.render(Chat([{"role": "user", "content": ""}]))
 
     @staticmethod
     def load(folder: Path, chat_template: str | None = None) -> "Tokenizer":
@@ -47,23 +53,25 @@ class Tokenizer:
             raise ConfigError(f"{folder} holds no tokenizer; name one with --tokenizer")
         return Tokenizer(wrapper, chat_template)
 
-    def encode(self, text: str, max_tokens: int) -> list[int]:
+    def encode(self, text: str, max_tokens: int, add_special_tokens: bool = True) -> list[int]:
         self._check(text, max_tokens)
-        return _encode(self._backend, text, add_special_tokens=True)
+        return _encode(self._backend, [text], add_special_tokens)[0]
 
-    def encode_chat(self, messages: Sequence[Message], max_tokens: int, start_reply: bool = True) -> list[int]:
+    def encode_chat(
+        self, chat: Chat | Sequence[Message], max_tokens: int, start_reply: bool = True, owner: bytes = b""
+    ) -> list[int]:
         """Only the template can write special tokens; in a message they stay plain text."""
         marker = secrets.token_hex(16)
         # Splitting each special token with a marker lets it pass through the template unseen.
-        text = self._render([self._mark(message, marker) for message in messages], start_reply)
+        protect = functools.partial(self._mark, marker=marker)
+        text = self.template.render(chat if isinstance(chat, Chat) else Chat(chat), start_reply, protect)
         self._check(text.replace(marker, ""), max_tokens)
-        if marker not in text:
-            return _encode(self._backend, text)
-        pieces = self._special_text.split(text)
-        tokens = _encode(self._plain_backend, pieces[0].replace(marker, ""))
-        for special, piece in zip(self._special_text.findall(text), pieces[1:], strict=True):
-            tokens += [self._special_ids[special], *_encode(self._plain_backend, piece.replace(marker, ""))]
-        return tokens
+        turns = self._turn_start.split(text)
+        ordinary = iter(self.turns.encode([turn for turn in turns if marker not in turn], owner))
+        return list(chain(*(self._encode_marked(turn, marker) if marker in turn else next(ordinary) for turn in turns)))
+
+    def to_json(self) -> str:
+        return self._backend.to_str()
 
     def decode(self, tokens: Sequence[int]) -> str:
         return str(self._backend.decode(tokens, skip_special_tokens=True))
@@ -81,18 +89,12 @@ class Tokenizer:
             return bytes(map(_BYTE_OF_CHARACTER.__getitem__, piece))
         return piece.replace("▁", " ").encode()
 
-    def _render(self, messages: list[Message], start_reply: bool = True) -> str:
-        if not self._chat_template:
-            raise RequestError("this model has no chat template; give one with --chat-template", "messages")
-        template = self._chat_template if isinstance(self._chat_template, str) else None
-        try:
-            return str(
-                self._wrapper.apply_chat_template(
-                    messages, chat_template=template, add_generation_prompt=start_reply, tokenize=False
-                )
-            )
-        except (jinja2.TemplateError, TypeError, ValueError) as error:
-            raise RequestError(f"the chat template refused these messages: {error}", "messages") from error
+    def _encode_marked(self, text: str, marker: str) -> list[int]:
+        pieces = [piece.replace(marker, "") for piece in self._special_text.split(text)]
+        tokens, *others = _encode(self._plain_backend, pieces)
+        for special, piece in zip(self._special_text.findall(text), others, strict=True):
+            tokens += [self.special_ids[special], *piece]
+        return tokens
 
     def _mark(self, value: Any, marker: str) -> Any:
         if isinstance(value, str):
@@ -125,16 +127,10 @@ def context_exceeded(prompt_tokens: int | str, context_tokens: int) -> RequestEr
     )
 
 
-def _encode(backend: tokenizers.Tokenizer, text: str, add_special_tokens: bool = False) -> list[int]:
+def _encode(backend: tokenizers.Tokenizer, texts: list[str], add_special_tokens: bool = False) -> list[list[int]]:
     # Unlike `encode`, the batch call skips offsets and releases the GIL.
-    tokens: list[int] = backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
-    return tokens
+    return [encoding.ids for encoding in backend.encode_batch_fast(texts, add_special_tokens=add_special_tokens)]
 
 
-def _read_template(template_or_path: str) -> str:
-    if "{" in template_or_path:
-        return template_or_path
-    try:
-        return Path(template_or_path).expanduser().read_text("utf-8-sig")
-    except (OSError, UnicodeDecodeError) as error:
-        raise ConfigError(f"cannot read the chat template {template_or_path}: {error}") from error
+def _any_of(texts: list[str]) -> str:
+    return "|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)"

@@ -1,4 +1,8 @@
+import re
+
 import pytest
+
+from hicache.api import dashboard
 
 DOCUMENT = {"role": "system", "content": "The manual says that the red lever opens the door. " * 4}
 CHAT = {"messages": [DOCUMENT, {"role": "user", "content": "Which lever?"}], "max_tokens": 2, "logprobs": True}
@@ -64,10 +68,11 @@ def test_with_keys_every_route_but_health_needs_one_and_admin_routes_need_theirs
                 http.request(method, route.path, headers=as_holder_of(key)).status_code
                 for key in ("x", "user", "admin")
             ]
-            if route.path in ("/flush_cache", "/hicache/storage-backend/clear"):
-                assert statuses == [401, 403, 200]
+            if re.search("flush|clear|weights|lora", route.path):
+                assert statuses[:2] == [401, 403] and statuses[2] in (200, 400, 404), route.path
             else:
-                assert statuses[0] == (200 if route.path == "/health" else 401) and statuses[1] in (200, 400)
+                is_open = route.path in ("/health", *dashboard.FILE_PATHS)
+                assert statuses[0] == (200 if is_open else 401) and statuses[1] in (200, 400, 404), route.path
         assert http.get("/v1/models", headers={"x-api-key": "user", "Host": "proxy.example"}).status_code == 200
     with serve(api_key="user") as http:
         assert http.post("/flush_cache", headers=as_holder_of("user")).status_code == 403

@@ -29,8 +29,8 @@ def scheduler_with(*prompts):
 
 def run_step(scheduler):
     step = scheduler.plan()
-    scheduler.commit(step, [Outcome(True, [Sample(0)] * span.logit_rows) for span in step.plan.spans])
-    return {seat.sequence: len(span.tokens) for seat, span in zip(step.seats, step.plan.spans, strict=True)}
+    scheduler.commit(step, [Outcome(True, [Sample(0)] * span.logit_rows) for span in step.plan.spans], 0)
+    return {share.seat.sequence: len(span.tokens) for share, span in zip(step.shares, step.plan.spans, strict=True)}
 
 
 def test_a_long_prefill_stalls_nobody():
@@ -40,7 +40,10 @@ def test_a_long_prefill_stalls_nobody():
 
 
 def test_short_prompts_cannot_starve_a_long_one():
-    scheduler, (long, *_) = scheduler_with([1] * 1000, *([token] * 8 for token in range(2, 9)))
+    scheduler, (long,) = scheduler_with([1] * 1000)
+    run_step(scheduler)
+    for token in range(2, 9):
+        scheduler.add(Sequence([token] * 8, long.sampling, long.namespace, Patient()))
     assert run_step(scheduler)[long] == 8
 
 

@@ -43,7 +43,7 @@ def test_pieces_join_to_the_whole_text_even_for_broken_characters(tiny_model):
     tokenizer = Tokenizer.load(tiny_model)
     for seed in range(100):
         tokens = random_tokens(10, seed) + [1] + tokenizer.encode("é🌍", 100) + random_tokens(5, -seed)
-        detokenizer = Detokenizer(tokenizer, [])
+        detokenizer = Detokenizer(tokenizer, [], frozenset(tokenizer.special_ids.values()))
         assert "".join(map(detokenizer.push, tokens)) + detokenizer.flush() == tokenizer.decode(tokens)
 
 
@@ -56,7 +56,7 @@ def test_no_part_of_a_stop_string_leaks():
         for index, piece in enumerate(pieces):
             text += piece
             received += stop_filter.push(piece, is_last=index == 7)
-            if stop_filter.stopped:
+            if stop_filter.found:
                 break
         assert received == text[: min([text.find(stop) for stop in stops if stop in text], default=None)]
 
@@ -64,5 +64,7 @@ def test_no_part_of_a_stop_string_leaks():
 def test_a_reply_is_whole_after_a_prompt_that_ends_in_byte_tokens():
     backend = tokenizers.Tokenizer(tokenizers.models.BPE({f"<0x{byte:02X}>": byte for byte in range(256)}, []))
     backend.decoder = tokenizers.decoders.Sequence([tokenizers.decoders.ByteFallback(), tokenizers.decoders.Fuse()])
-    detokenizer = Detokenizer(Tokenizer(PreTrainedTokenizerFast(tokenizer_object=backend)), "a안녕하".encode())
+    detokenizer = Detokenizer(
+        Tokenizer(PreTrainedTokenizerFast(tokenizer_object=backend)), "a안녕하".encode(), frozenset()
+    )
     assert "".join(map(detokenizer.push, "\n語a".encode())) == "\n語a"

@@ -1,48 +1,63 @@
 import numpy as np
 import pytest
 import torch
-from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from hicache.sampler import batched
-from hicache.sampler.cpu import sample, weights
-from hicache.sampler.draw import Draw, keyed_uniform
-
-
-@pytest.mark.parametrize(
-    ("temperature", "top_k", "top_p"), [(1.0, 0, 1.0), (0.7, 40, 1.0), (1.3, 0, 0.8), (0.5, 9, 0.6)]
-)
-def test_chances_match_transformers(temperature, top_k, top_p):
-    for seed in range(20):
-        logits = 3 * np.random.default_rng(seed).standard_normal(500, np.float32)
-        scores = torch.from_numpy(logits)[None]
-        for warper in (TemperatureLogitsWarper(temperature), TopKLogitsWarper(top_k or 500), TopPLogitsWarper(top_p)):
-            scores = warper(None, scores)
-        chances = weights(logits, Draw(temperature, top_k, top_p, 0, None))
-        np.testing.assert_allclose(chances / chances.sum(), scores[0].softmax(0), rtol=1e-4)
+from hicache.kernels.cpu.program import Program
+from hicache.sampler.cpu import CpuSampler
+from hicache.sampler.draw import Draw, Filters, keyed_uniform
+from hicache.workers import Workers
+from tests.checkpoints import SMOLLM
+from tests.sampler import checks
 
 
-def test_draws_follow_the_chances():
-    chances = np.array([0.5, 0.25, 0.15, 0.1], np.float32)
-    tokens = [sample(np.log(chances), Draw(1, 0, 1, keyed_uniform(0, place), None)).token for place in range(4000)]
-    chi_square = ((np.bincount(tokens) - 4000 * chances) ** 2 / (4000 * chances)).sum()
-    assert chi_square < 16.3  # p = 0.001 at three degrees of freedom
+@pytest.fixture(scope="module")
+def sample():
+    def sample(logits, draws):
+        rows = torch.from_numpy(logits).expand(len(draws), -1)
+        return CpuSampler(Program(helpers, 2), 2, rows, len(draws))(draws)
+
+    with Workers(1, "sampler") as helpers:
+        yield sample
 
 
-@pytest.mark.parametrize("settings", [(1e-320, 0, 1), (1, 1, 1), (1e9, 0, 0), (0, 10**30, 1)])
-@pytest.mark.parametrize("uniform", [0, 1 - 2**-53])
-def test_extreme_settings_pick_the_best_token(settings, uniform):
-    assert sample(np.array([1, 3, 2], np.float32), Draw(*settings, uniform, 20)).token == 1
+@pytest.mark.parametrize("kind", ["plain", "ties", "masked"])
+@pytest.mark.parametrize("filters", checks.FILTERS, ids=str)
+def test_filters_keep_what_transformers_keeps(sample, filters, kind):
+    for seed, size in enumerate([777, 777, 777, 5000, 20_001]):
+        checks.check_filters(sample, checks.random_logits(kind, seed, size), filters, probes=24)
 
 
-def test_the_batched_sampler_picks_the_same_tokens():
-    generator = np.random.default_rng(0)
-    logits = 3 * generator.standard_normal((300, 500), np.float32)
-    logits[::3] = logits[::3].round()  # ties
-    logits[7, 9] = np.nan
-    options = [0, 1e-320, 0.7, 1.5, 1e300], [0, 1, 30, 10**30], [0, 0.8, 1], np.linspace(0, 0.999), [None, 0, 4]
-    draws = [Draw(*(values[generator.integers(len(values))] for values in options)) for _ in logits]
-    drawn = batched.sample(torch.from_numpy(logits), draws, torch.from_numpy).samples(draws)
-    assert drawn.pop(7) is None
-    for got, want in zip(drawn, filter(None, map(sample, logits, draws)), strict=True):
-        assert (got.token, got.logprob) == (want.token, pytest.approx(want.logprob, abs=1e-5))
-        assert [top[1] for top in got.top_logprobs] == pytest.approx([top[1] for top in want.top_logprobs], abs=1e-5)
+def test_filters_keep_what_transformers_keeps_of_real_logits(sample):
+    prompt = AutoTokenizer.from_pretrained(SMOLLM)("The old lighthouse keeper said that", return_tensors="pt")
+    with torch.no_grad():  # bfloat16 logits are full of ties
+        rows = AutoModelForCausalLM.from_pretrained(SMOLLM, dtype=torch.bfloat16)(**prompt).logits[0].float().numpy()
+    for logits in rows[-2:]:
+        for filters in checks.FILTERS:
+            checks.check_filters(sample, logits, filters, probes=8)
+
+
+def test_biases_penalties_and_masks_come_before_the_filters(sample):
+    checks.check_edits(sample)
+
+
+def test_extreme_settings_and_logits(sample):
+    checks.check_extremes(sample)
+
+
+@pytest.mark.parametrize("filters", [Filters(1.0), Filters(2.0, top_k=12, top_p=0.9)], ids=str)
+def test_draws_follow_the_chances(sample, filters):
+    logits = checks.random_logits("plain", seed=3, size=200) / 3
+    expected = 8000 * checks.transformers_scores(logits, filters).softmax(0).numpy()
+    draws = [Draw(filters, keyed_uniform(0, place)) for place in range(8000)]
+    counts = np.bincount([result.token for result in sample(logits, draws)], minlength=200)
+    kept = expected > 0
+    chi_square, freedom = ((counts - expected)[kept] ** 2 / expected[kept]).sum(), kept.sum() - 1
+    assert counts[kept].sum() == 8000
+    assert chi_square < freedom + 3.5 * (2 * freedom) ** 0.5  # p is about 0.002
+
+
+def test_a_row_does_not_depend_on_its_batch(sample):
+    logits = checks.random_logits("plain", seed=4, size=5000)
+    draws = [Draw(filters, keyed_uniform(1, row), row % 3) for row, filters in enumerate(checks.FILTERS * 3)]
+    assert sample(logits, draws) == [sample(logits, [draw])[0] for draw in draws]

@@ -12,19 +12,19 @@ from hicache.engine.platforms.cuda_check import check_kernels
 from hicache.engine.platforms.interface import DeviceRoom
 from hicache.kernels.cuda.backend import CudaBackend, CudaStep
 from hicache.kernels.cuda.device import CudaDevice
+from hicache.kernels.cuda.sampling import sample
 from hicache.kernels.interface import Backend, Forward, Span, StepLimits
+from hicache.kernels.sampling import Draws
 from hicache.layout import PageLayout, ceil_div
 from hicache.models.spec import ModelSpec
-from hicache.sampler import batched
 from hicache.sampler.draw import Draw
-from hicache.sampler.params import MAX_LOGPROBS
+from hicache.sampler.packing import pack, unpack
 from hicache.tiers.cuda import CudaPages, PinnedPages
 from hicache.tiers.memory import DeviceMemory, RamPages
 from hicache.workers import Workers
 
 _RESERVE_BYTES = 1 << 30  # for graphs, kernels that load later, and the allocator's fragments
 _POOL_SHARE = 0.95
-_COSTLIEST_DRAW = Draw(temperature=1.0, top_k=2, top_p=0.5, uniform=0.5, logprobs=MAX_LOGPROBS)
 
 
 class CudaRunner:
@@ -38,21 +38,27 @@ class CudaRunner:
     def launch(self, plan: Plan) -> Callable[[], list[Outcome]]:
         device, layer_loads = self._device, self._pages.take_layer_loads()
         on_host: list[torch.Tensor] = []
+        state_sums: dict[int, torch.Tensor] = {}
 
         def work() -> None:
             output = self._step(plan.spans, layer_loads)
             on_host.append(device.download(output.finite))
+            state_sums.update({span: device.download(total) for span, total in plan.state_sums(output).items()})
             if plan.draws:
-                drawn = batched.sample(output.logits, plan.draws, device.upload)
-                self._step.drawn[: len(plan.draws)] = drawn.tokens
-                on_host.extend(map(device.download, drawn))
+                draws = Draws(*map(device.upload, pack(plan.draws, output.logits.shape[1])))
+                tokens, logprobs = sample(output.logits, draws)
+                # A step with more rows than that is serial, so the next refers to none of them.
+                drawn = tokens[: len(self._step.drawn), 0].clamp(min=0)
+                self._step.drawn[: len(drawn)] = drawn
+                on_host.extend(map(device.download, (tokens, logprobs)))
 
         done = device.compute.submit(work)
 
         def wait() -> list[Outcome]:
             done.synchronize()
             finite, *drawn = on_host
-            return plan.outcomes(finite.tolist(), batched.Drawn(*drawn).samples(plan.draws) if drawn else [])
+            samples = unpack(plan.draws, *(array.numpy() for array in drawn)) if drawn else []
+            return plan.outcomes(finite.tolist(), samples, state_sums)
 
         return wait
 
@@ -104,4 +110,4 @@ def _largest_plan(layout: PageLayout, limits: StepLimits) -> Plan:
     sequences = min(limits.sequences, limits.tokens)
     length = min(limits.tokens // sequences, limits.context_tokens)
     span = Span([0] * length, 0, [0] * ceil_div(length, layout.page_size), logit_rows=1)
-    return Plan([span] * sequences, [_COSTLIEST_DRAW] * sequences)
+    return Plan([span] * sequences, [Draw()] * sequences)

@@ -1,0 +1,54 @@
+"""Writes the grammar of a reply, in llguidance's Lark."""
+
+import re
+from collections.abc import Iterable, Mapping
+
+from hicache.chat.conversation import Schema
+from hicache.sampler.grammar import Part, json_part, literal
+
+TEXT = "TEXT?"
+SPACE = r"/[ \n]{1,4}/?"
+
+
+class Lark:
+    """Each method returns an expression."""
+
+    def __init__(self, special_ids: Mapping[str, int]) -> None:
+        """`special_ids` has the tokens that no text matches."""
+        self._special_ids = special_ids
+        self._special = re.compile(f"({'|'.join(map(re.escape, special_ids)) or '(?!)'})")
+        self._rules = ["TEXT: /(?s:.+)/"]
+        self._parts: list[Part] = []
+
+    def spell(self, markup: str) -> str:
+        pieces = filter(None, self._special.split(markup))
+        return " ".join(f"<[{self._special_ids[one]}]>" if one in self._special_ids else literal(one) for one in pieces)
+
+    def text_until(self, markup: str) -> str:
+        """Any text, and then the markup."""
+        if not (head := self._special.split(markup)[0]):
+            return f"{TEXT} {self.spell(markup)}"
+        name = f"until{len(self._rules)}"
+        self._rules.append(f"{name}[lazy]: /(?s:.*)/ {literal(head)}")
+        return f"{name} {self.spell(markup[len(head) :])}"
+
+    def either(self, expressions: Iterable[str]) -> str:
+        """A rule of its own, so that it can be used twice at no cost."""
+        body = " | ".join(expressions)  # which may add rules
+        self._rules.append(f"either{len(self._rules)}: {body}")
+        return self._rules[-1].partition(":")[0]
+
+    def embed(self, part: Part) -> str:
+        self._parts.append({"name": f"part{len(self._parts)}", **part})
+        return f"@{self._parts[-1]['name']}"
+
+    def json(self, schema: Schema, function: Schema) -> str:
+        """Only a strict function is refused for a keyword that cannot be enforced."""
+        return self.embed(json_part(schema, lenient=not function.get("strict")))
+
+    def arguments(self, function: Schema) -> str:
+        schema = function.get("parameters") or {"additionalProperties": False}
+        return self.json({"type": "object", **schema}, function)
+
+    def finish(self, start: str) -> list[Part]:
+        return [{"lark_grammar": "\n".join([f"start: {start}", *self._rules])}, *self._parts]
