@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import logging
+import math
 import os
 import socket
 import threading
@@ -25,7 +26,6 @@ from hicache.errors import ConfigError, HicacheError
 
 logger = logging.getLogger(__name__)
 
-_DRAIN_S = 10  # how long open requests may go on after a stop signal
 _IDLE_CONNECTION_S = 75  # longer than clients and proxies keep theirs, so that they close first
 
 
@@ -52,9 +52,11 @@ class _DrainingServer(uvicorn.Server):
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         stopping = asyncio.create_task(super().shutdown(sockets))
-        await asyncio.wait([stopping], timeout=_DRAIN_S)
         app: Any = self.config.app
-        await app.state.engine.close()
+        engine: AsyncEngine = app.state.engine
+        logger.info("Stopping, once %d open requests have ended", len(self.server_state.tasks))
+        await asyncio.wait([stopping], timeout=engine.core.config.server.shutdown_timeout)
+        await engine.close()
         await stopping
 
 
@@ -74,7 +76,7 @@ def run(options: dict[str, Any]) -> None:
         settings = uvicorn.Config(
             create_app(engine),
             log_level="warning",
-            timeout_graceful_shutdown=_DRAIN_S + 5,
+            timeout_graceful_shutdown=math.ceil(address.shutdown_timeout) + 5,
             timeout_keep_alive=_IDLE_CONNECTION_S,
         )
         _DrainingServer(settings).run([listener])

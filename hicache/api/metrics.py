@@ -78,8 +78,24 @@ class _Snapshot(Collector):
                 for name in (name for name in tiers if field in tiers[name]):
                     family.add_metric([name], tiers[name][field])
                 yield family
+        yield from _router_gauges(stats, self._engine.core.config.cache.page_size, self._engine.core.model_name)
         yield from self._engine.core.activity.registry.collect()
         yield from ProcessCollector(registry=None).collect()
+
+
+def _router_gauges(stats: Stats, page_size: int, model: str) -> Iterator[Metric]:
+    """Routers scrape these under vLLM's names."""
+    device = stats["tiers"]["device"]
+    pages = device["capacity_tokens"] // page_size
+    for name, description, value, labels in [
+        ("num_requests_running", _GAUGES["running_requests"], stats["running_requests"], {}),
+        ("num_requests_waiting", _GAUGES["waiting_requests"], stats["waiting_requests"], {}),
+        ("kv_cache_usage_perc", "The share of the device that requests hold.", device["pages_in_use"] / pages, {}),
+        ("cache_config_info", "The device's pages.", 1, {"block_size": str(page_size), "num_gpu_blocks": str(pages)}),
+    ]:
+        family = GaugeMetricFamily(f"vllm:{name}", description)
+        family.add_sample(family.name, {"model_name": model, "engine": "0"} | labels, value)
+        yield family
 
 
 async def metrics(request: Request) -> Response:

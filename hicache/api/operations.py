@@ -16,6 +16,18 @@ async def health(request: Request) -> JSONResponse:
     return JSONResponse({"status": "ok"})
 
 
+async def load(request: Request) -> JSONResponse:
+    return JSONResponse({"server_load": engine_of(request).core.loop.open_requests})
+
+
+async def server_info(request: Request) -> JSONResponse:
+    """What sglang-router asks of a new replica."""
+    core = engine_of(request).core
+    names = dict.fromkeys(("model_path", "served_model_name"), core.model_name)
+    sizes = {"context_length": core.context_tokens, "page_size": core.config.cache.page_size, "dp_size": 1}
+    return JSONResponse(names | sizes)
+
+
 async def cache_stats(request: Request) -> JSONResponse:
     return JSONResponse(engine_of(request).cache_stats())
 
@@ -33,6 +45,9 @@ async def clear_storage(request: Request) -> JSONResponse:
 
 ROUTES = [
     Route("/health", health),
+    Route("/load", load),
+    Route("/server_info", server_info),
+    Route("/get_server_info", server_info),
     Route("/metrics", metrics),
     Route("/v1/cache/stats", cache_stats),
     Route("/flush_cache", flush_cache, methods=["POST"]),

@@ -7,6 +7,7 @@ from urllib.parse import urlsplit
 
 from pydantic import ByteSize, Field, SecretStr, field_validator, model_validator
 
+from hicache.config.events import KvEventsConfig
 from hicache.config.fields import Duration, Group, setting
 
 _STORAGE = re.compile(r"none|(?P<local>file|lmdb)?(?:(?(local),)(?P<url>[a-z][a-z0-9+.-]*://\S+))?")
@@ -50,6 +51,9 @@ class CacheConfig(Group):
     kv_cache_dtype: Literal["auto", "int8"] = setting("auto", "auto is 16 bits; int8 about halves every tier's bytes.")
     page_size: Annotated[int, Field(gt=0, le=1024, multiple_of=16)] = setting(16, "Tokens in a page.")
     no_prefix_cache: bool = setting(False, "Compute every prompt in full.", "no_prefix_cache", "disable_radix_cache")
+    kv_events_config: KvEventsConfig | None = setting(
+        None, 'Tell a router what is cached, tokens included, as vLLM does: {"endpoint": "tcp://*:5557"}.'
+    )
 
     @field_validator("storage")
     @classmethod

@@ -19,6 +19,7 @@ class ServerConfig(Group):
     api_key: list[str] = setting([], "KEY or TENANT=KEY; may be repeated. Each tenant has a cache of its own.")
     admin_key: str | None = setting(None, "The key for admin routes, which need one with API keys or beyond loopback.")
     max_body_size: ByteSize = setting(ByteSize(32 << 20), "The largest request body.")
+    shutdown_timeout: Duration = setting(20, "How many seconds open requests get to finish after a stop signal.")
     startup_timeout: Duration = setting(3600, "Exit if the server is not ready within this many seconds.")
 
     @field_validator("api_key", mode="before")

@@ -7,7 +7,9 @@ from contextlib import ExitStack
 
 from hicache import system
 from hicache.config import CacheConfig
+from hicache.config.events import KvEventsConfig
 from hicache.engine import sizing
+from hicache.errors import ConfigError
 from hicache.tiers.cache import TieredCache
 from hicache.tiers.memory import DeviceMemory, RamPages
 from hicache.tiers.storage import StorageTier
@@ -47,10 +49,22 @@ def join_tiers(
     host: RamPages | None,
     storage: StorageTier | None,
     wake: Callable[[], None],
+    cleanup: ExitStack | None = None,
 ) -> TieredCache:
     cache = TieredCache.of(device, host, storage, config.eviction_policy, config.write_policy, wake)
     for name, tier in cache.stats().items():
         if tier and tier["capacity_bytes"]:
             size, tokens = sizing.readable(tier["capacity_bytes"]), f"{tier['capacity_tokens']:,}"
             logger.info("%s tier: %s, %s tokens", name.title(), size, tokens)
+    if (events := config.kv_events_config) and events.is_on:
+        _publish_events(events, cache, cleanup or ExitStack())
     return cache
+
+
+def _publish_events(events: KvEventsConfig, cache: TieredCache, cleanup: ExitStack) -> None:
+    try:
+        from hicache.tiers.events import EventPublisher
+    except ModuleNotFoundError as error:
+        raise ConfigError(f"KV events need {error.name}; install hicache with its [events] extra") from None
+    EventPublisher(events, cache.placement, cleanup)
+    logger.info("KV events, which hold the tokens of prompts, go out at %s", events.endpoint)

@@ -55,6 +55,8 @@ class CacheControl:
     def flush(self) -> Task[None]:
         """Empty the memory tiers of all that is not in use, and wait for the writes."""
         self._placement.drop_unused()
+        if not self._storage:
+            self._report_afresh()
         for write in list(self._storage.writer.pending)[-1:] if self._storage else ():
             while not write.ended:
                 yield
@@ -132,7 +134,16 @@ class CacheControl:
         """Returns how many pages went, of every model and tenant."""
         if not self._storage:
             return 0
-        return (yield from self._ask_all(lambda store: store.clear()))
+        removed = yield from self._ask_all(lambda store: store.clear())
+        self._report_afresh()
+        return removed
+
+    def _report_afresh(self) -> None:
+        placement = self._placement
+        placement.device.observer.cleared()
+        for tier in filter(None, (placement.device, placement.host)):
+            for node in filter(tier.__contains__, placement.tree.nodes()):
+                tier.observer.stored(node)
 
     def _pinning_storage(self, allowed: bool) -> StorageTier | None:
         """A shared store's server evicts as it likes."""

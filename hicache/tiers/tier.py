@@ -7,6 +7,7 @@ from hicache.radix.eviction import EvictionOrder
 from hicache.radix.policies import Policy
 from hicache.radix.tree import Node
 from hicache.tiers.memory import PageMemory
+from hicache.tiers.observer import Observer
 from hicache.tiers.pool import PagePool
 
 Memory = TypeVar("Memory", bound=PageMemory, covariant=True)
@@ -19,6 +20,7 @@ class MemoryTier(Generic[Memory]):
         self.pages: dict[Node, int] = {}
         self.order = EvictionOrder(policy)
         self.evicted_pages = 0
+        self.observer = Observer()
 
     def __contains__(self, node: object) -> bool:
         return node in self.pages
@@ -30,11 +32,13 @@ class MemoryTier(Generic[Memory]):
         """The tier takes over the page."""
         self.pages[node] = page
         self.order.add(node)
+        self.observer.stored(node)
 
     def discard(self, node: Node) -> None:
         if node in self.pages:
             self.order.discard(node)
             self.pool.free([self.pages.pop(node)])
+            self.observer.removed(node.key, node)
 
     def choose_victims(self, wanted_pages: int, keep: Container[Node]) -> list[Node]:
         """Nodes that the caller must discard for that many pages to become free, leaves first."""

@@ -13,9 +13,9 @@ from hicache.bench.servers import HICACHE_SERVE, running
 
 SLOW_SERVER = """
 import time
-from hicache import cli, server
+from hicache import cli
 from hicache.engine.platforms.cpu import CpuRunner
-launch, server._DRAIN_S = CpuRunner.launch, 0.2
+launch = CpuRunner.launch
 CpuRunner.launch = lambda *arguments: time.sleep(0.05) or launch(*arguments)
 cli.app()
 """
@@ -23,6 +23,7 @@ cli.app()
 
 def test_overload_gets_429_and_a_stop_ends_open_requests_clearly_and_flushes(start, tiny_model, tmp_path, eventually):
     flags = ["--write-policy", "write_back", "--max-queued-requests", "2", "--api-key", "t=k", "--device", "cpu"]
+    flags += ["--shutdown-timeout", "0.2"]
     command = [sys.executable, "-c", SLOW_SERVER, "serve", tiny_model, "--storage-dir", tmp_path / "store", *flags]
     body = {"prompt": "a" * 100, "max_tokens": 1900, "ignore_eos": True}
     with (
@@ -32,6 +33,7 @@ def test_overload_gets_429_and_a_stop_ends_open_requests_clearly_and_flushes(sta
     ):
         plain, streamed = (pool.submit(http.post, "/v1/completions", json=body | {"stream": s}) for s in (False, True))
         eventually(lambda: http.get("/v1/cache/stats").json()["requests"] == 2)
+        assert http.get("/load").json() == {"server_load": 2}
         refused = http.post("/v1/completions", json=body)
         assert (refused.status_code, refused.headers["Retry-After"]) == (429, "1")
         server.process.send_signal(signal.SIGTERM)

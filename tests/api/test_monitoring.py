@@ -23,6 +23,7 @@ def test_metrics_add_up_to_what_the_replies_said(serve):
         http.post("/flush_cache")
         usages.append(complete(http, PROMPT))
         families = text_string_to_metric_families(http.get("/metrics").text)
+        model = http.get("/server_info").json()["served_model_name"]
     values = {
         (sample.name.removeprefix("hicache_"), *sample.labels.values()): sample.value
         for family in families
@@ -41,6 +42,8 @@ def test_metrics_add_up_to_what_the_replies_said(serve):
     assert values["tier_evicted_pages_total", "device"] > 0
     assert values["tier_faults_total", "storage"] == values["tier_dropped_writes_total", "storage"] == 0
     assert (values["prompt_tokens_total",], values["waiting_requests",]) == (1500, 0)
+    assert values["vllm:cache_config_info", "16", "0", model, "20"] == 1
+    assert values["vllm:num_requests_running", "0", model] == values["vllm:kv_cache_usage_perc", "0", model] == 0
     assert values["requests_total", "finished"] == values["time_to_first_token_seconds_bucket", "+Inf"] == 5
     first_s, each_s, whole_s = (
         values[f"{name}_seconds_sum",] for name in ("time_to_first_token", "time_per_output_token", "request_duration")

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from hicache.radix.tree import Node
+from hicache.tiers.observer import Observer
 from hicache.tiers.storage.link import Gate, StoreLink, Value
 from hicache.tiers.stores.protocol import Run, Store, checksums
 from hicache.tiers.tier import Pins, Slot
@@ -42,6 +43,7 @@ class Writer:
     def __init__(self, link: StoreLink, thread: Executor) -> None:
         self.pending: deque[Write] = deque()
         self.usage = link.store.usage()
+        self.observers = {store: Observer() for store in link.stores}  # stores never see the nodes
         self._link = link
         self._thread = thread
         self._stuck: Future[Any] | None = None
@@ -138,6 +140,8 @@ class Writer:
         slices = self._link.device.layout.kv_heads
         written = store.write(run, data, [checksums(key, page, slices) for key, page in zip(run, data, strict=True)])
         self._link.counters.note_write(written, self._link.clock_s() - start_s)
+        for node in write.nodes[present : present + written]:
+            self.observers[store].stored(node)
         return present + written
 
 

@@ -19,6 +19,7 @@ import numpy as np
 from hicache import system
 from hicache.errors import ConfigError
 from hicache.radix.policies import Policy
+from hicache.tiers.observer import Observer
 from hicache.tiers.stores.environment import Environment
 from hicache.tiers.stores.header import Header
 from hicache.tiers.stores.index import KV_PAGE, TABLES, Index, Leaf, Record
@@ -39,6 +40,7 @@ class LocalStore(ABC):
         """Without `repair`, opening deletes nothing, and a damaged index raises DamagedStoreError."""
         self.limits = limits or StoreLimits()
         self.policy = Policy()
+        self.observer = Observer()
         self.folder = directory / self.folder_name
         self._touches: dict[bytes, tuple[int, int]] = {}  # when, and the reuse kind
         self._evicted_pages = 0
@@ -305,6 +307,7 @@ class LocalStore(ABC):
     def _remove_leaf(self, index: Index, key: bytes, record: Record) -> None:
         index.remove_leaf(key, record)
         self._discard(index, key, record)
+        self.observer.removed(key)
 
 
 def _now_us() -> int:

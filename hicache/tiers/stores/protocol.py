@@ -11,6 +11,7 @@ import xxhash
 from hicache.radix.keys import Namespace, page_keys
 from hicache.radix.policies import Policy
 from hicache.radix.tree import Node
+from hicache.tiers.observer import Observer
 
 Checksums = tuple[int, ...]  # one for each equal slice of a page
 
@@ -90,6 +91,7 @@ class Store(Protocol):
 
     limits: StoreLimits
     policy: Policy  # its `stored_worth` orders eviction
+    observer: Observer  # is told of the pages that this process removes one by one
 
     def count_present(self, run: Run) -> int:
         """How many of the leading pages are stored."""

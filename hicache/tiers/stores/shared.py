@@ -4,6 +4,7 @@ A page is one value, named TENANT/LINK-KEY, where LINK stands for its parent. Th
 whole index, and no link can be lost while its page remains.
 """
 
+import re
 import struct
 import time
 from collections import defaultdict
@@ -17,6 +18,7 @@ import numpy as np
 
 from hicache.errors import ConfigError
 from hicache.radix.policies import Policy
+from hicache.tiers.observer import Observer
 from hicache.tiers.stores.protocol import Checksums, Run, StoreLimits, Usage
 
 DEADLINE_S = 2.0  # for each exchange with the server
@@ -24,6 +26,7 @@ REST_S = 1.0  # between tries at a server that has failed
 
 _LINK_BYTES = 8
 _ROOT_MARK = "r"
+_NAME = re.compile("[0-9a-f]{32}/r?[0-9a-f]{16}-[0-9a-f]{64}")
 _DELETE_BATCH = 1000
 
 
@@ -54,6 +57,7 @@ class SharedStoreError(OSError):
 class SharedStore:
     limits = StoreLimits()
     policy = Policy()
+    observer = Observer()
 
     def __init__(self, blobs: Blobs, url: str) -> None:
         parts = urlsplit(url)
@@ -148,13 +152,15 @@ class SharedStore:
 
     def _list(self, folder: str) -> set[str]:
         with self._exchange(is_patient=True):
-            return set(self._blobs.scan(folder))
+            return set(filter(_NAME.fullmatch, self._blobs.scan(folder)))
 
     def _delete(self, names: Iterable[str]) -> int:
         listed = list(names)
         with self._exchange(is_patient=True):
             for start in range(0, len(listed), _DELETE_BATCH):
                 self._blobs.delete(listed[start : start + _DELETE_BATCH])
+        for name in listed:
+            self.observer.removed(bytes.fromhex(name.partition("-")[2]))
         return len(listed)
 
     @contextmanager
