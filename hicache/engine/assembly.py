@@ -18,7 +18,7 @@ from hicache.engine.tiering import join_tiers, open_store
 from hicache.engine.weights import Weights
 from hicache.errors import ConfigError
 from hicache.kernels.interface import Span, StepLimits
-from hicache.layout import PageLayout, ceil_div
+from hicache.layout import ceil_div
 from hicache.tiers.storage import StorageTier
 from hicache.tiers.storage.link import StoreLink
 from hicache.tiers.storage.prefetch import READER_THREADS, PrefetchPolicy
@@ -44,7 +44,7 @@ def assemble(config: Config, model: ModelInfo, cleanup: ExitStack) -> Assembly:
     writer = cleanup.enter_context(Workers(1, "hicache-write"))
     store = open_store(config.cache, writer, cleanup)
     kv_dtype = torch.int8 if config.cache.kv_cache_dtype == "int8" else platform.backend.kv_dtype
-    layout = PageLayout(spec.layers, spec.kv_heads, spec.head_dim, config.cache.page_size, kv_dtype)
+    layout = spec.page_layout(config.cache.page_size, kv_dtype)
     platform.check(spec, layout)
     weights = Weights(model, platform)
     settings = [spec.identity(), layout.page_size, str(kv_dtype), platform.backend.numerics]

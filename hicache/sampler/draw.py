@@ -8,6 +8,8 @@ import numpy as np
 
 from hicache.kernels.sampling import NONE_ALLOWED
 
+_FORCE = 1e9
+
 
 @dataclass(frozen=True, slots=True)
 class Filters:
@@ -42,7 +44,8 @@ class Draw:
     allowed: bytes | None = None  # a bit for each token
 
     def force(self, token: int) -> None:
-        self.biases[token] = 1e9  # a mask still wins
+        """A mask still wins, and so does a later call."""
+        self.biases = {other: bias for other, bias in self.biases.items() if bias != _FORCE} | {token: _FORCE}
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,3 +1,5 @@
+import functools
+
 import httpx
 import openai
 import pytest
@@ -5,8 +7,11 @@ from starlette.testclient import TestClient
 
 from hicache import AsyncEngine
 from hicache.bench.servers import HICACHE_SERVE, running
+from hicache.engine.tokenizer import Tokenizer
 from hicache.server import create_app
+from tests import scripted
 from tests.checkpoints import SMOLLM
+from tests.live import live_server
 
 
 @pytest.fixture(scope="session")
@@ -48,3 +53,16 @@ def serve(tiny_model, tmp_path):
         return TestClient(create_app(engine), "http://localhost")
 
     return serve
+
+
+@pytest.fixture(scope="session")
+def thinker_url(tiny_model):
+    """A live server on the tiny model, with a template that has tools and reasoning."""
+    with live_server(tiny_model, served_model_name="tiny", chat_template=scripted.THINKING_TEMPLATE) as url:
+        yield url
+
+
+@pytest.fixture
+def say(monkeypatch, tiny_model):
+    """Gives the text that the tiny model will try to reply with."""
+    return functools.partial(scripted.script, monkeypatch, Tokenizer.load(tiny_model))

@@ -2,7 +2,7 @@ import time
 
 import pytest
 
-from hicache.api import http as http_module
+from hicache.api import replies
 from hicache.engine.platforms.cpu import CpuRunner
 
 
@@ -41,7 +41,7 @@ def test_health_turns_red_when_the_engine_fails(serve, monkeypatch):
 
 def test_a_long_wait_sends_keep_alives(serve, monkeypatch):
     launch = CpuRunner.launch
-    monkeypatch.setattr(http_module, "KEEP_ALIVE_S", 0.02)
+    monkeypatch.setattr(replies, "KEEP_ALIVE_S", 0.02)
     monkeypatch.setattr(CpuRunner, "launch", lambda *arguments: time.sleep(0.3) or launch(*arguments))
     with serve() as http:
         events = http.post("/v1/completions", json={"prompt": "a", "max_tokens": 1, "stream": True}).text

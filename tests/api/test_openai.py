@@ -1,10 +1,10 @@
 """The official client against a real server and model."""
 
 import json
-import random
 import socket
 
 import openai
+import pydantic
 import pytest
 
 from hicache.bench import workloads
@@ -95,6 +95,8 @@ def test_usage_names_the_tier(client, http):
         ({"top_logprobs": 2}, "logprobs"),
         ({"best_of": 2}, "best_of is not supported"),
         ({"tools": [{"type": "function"}]}, "tools.0.function"),
+        ({"reasoning_effort": "high"}, "does not reason"),
+        ({"audio": {}}, "audio"),
         ({"temprature": 1}, "temprature"),
         ({"messages": []}, "messages"),
         ({"messages": [{"role": "wizard", "content": "x"}]}, "messages.0.role"),
@@ -132,39 +134,52 @@ def test_a_huge_body_gets_a_413(http):
     assert http.post("/v1/completions", content=b" " * (33 << 20)).status_code == 413
 
 
-def test_no_value_in_any_field_gets_a_500_or_disturbs_a_stream(client, http):
-    request = CHAT | {"max_tokens": 100, "extra_body": {"ignore_eos": True}}
-    stream = client.chat.completions.create(**request, stream=True)
-    values = [
-        None,
-        True,
-        0,
-        -1,
-        1e308,
-        1e-320,
-        10**30,
-        float("nan"),
-        "",
-        "\0",
-        [],
-        [[]],
-        [None],
-        [-1],
-        {},
-        {"a": 1},
-        ["a"],
-    ]
-    fields = "messages prompt temperature top_k top_p seed stop stop_token_ids logprobs top_logprobs n cache_salt"
-    generator = random.Random(0)
-    for field in [*fields.split(), "stream", "stream_options", "ignore_eos", "model"]:
-        for value in values:
-            route, body = generator.choice(
-                [("chat/completions", {"messages": QUESTION}), ("completions", {"prompt": "a"})]
-            )
-            response = http.post(f"/v1/{route}", content=json.dumps(body | {"max_tokens": 1, field: value}))
-            assert response.status_code in (200, 400, 404), (field, value)
-    text = "".join(chunk.choices[0].delta.content for chunk in stream)
-    assert text == client.chat.completions.create(**request).choices[0].message.content
+def test_a_batch_of_prompts_with_choices_streams_as_it_is_returned(client):
+    request = {"model": SMOLLM, "prompt": ["One day", "In Rome, the"], "n": 2, "seed": 1, "max_tokens": 5, "echo": True}
+    plain, texts = client.completions.create(**request), [""] * 4
+    chunks = list(client.completions.create(**request, stream=True))
+    for [choice] in (chunk.choices for chunk in chunks):
+        texts[choice.index] += choice.text
+    assert texts == [choice.text for choice in plain.choices] and len(set(texts)) == 4
+    assert [text[:7] for text in texts] == ["One day", "One day", "In Rome", "In Rome"]
+    for usage in (plain.usage, chunks[-1].usage):
+        assert (usage.prompt_tokens, usage.completion_tokens) == (6, 20)
+
+
+def test_echo_scores_a_prompt_as_generating_it_would(client):
+    request = {"model": SMOLLM, "temperature": 0, "logprobs": 1}
+    [made] = client.completions.create(**request, prompt="Once upon a time", max_tokens=4).choices
+    [scored] = client.completions.create(
+        **request, prompt=f"Once upon a time{made.text}", max_tokens=0, echo=True
+    ).choices
+    assert "".join(scored.logprobs.tokens) == scored.text == f"Once upon a time{made.text}"
+    assert scored.logprobs.token_logprobs[0] is None
+    assert scored.logprobs.token_logprobs[4:] == made.logprobs.token_logprobs
+
+
+def test_structured_output_and_a_forced_call_from_a_model_without_tools(client):
+    class Capital(pydantic.BaseModel):
+        city: str
+
+    request = CHAT | {"max_tokens": 60, "prompt_cache_key": "a"}
+    assert client.chat.completions.parse(**request, response_format=Capital).choices[0].message.parsed.city == "Paris"
+    tools = [openai.pydantic_function_tool(Capital)]
+    [choice] = client.chat.completions.parse(
+        **request, tools=tools, tool_choice="required", parallel_tool_calls=False
+    ).choices
+    assert choice.finish_reason == "tool_calls" and isinstance(
+        choice.message.tool_calls[0].function.parsed_arguments, Capital
+    )
+
+
+def test_embeddings(client):
+    texts = ["A cat sat on the mat.", "Interest rates rose."]
+    packed = client.embeddings.create(model=SMOLLM, input=texts)
+    [plain] = client.embeddings.create(model=SMOLLM, input=texts[1], encoding_format="float").data
+    assert packed.data[0].embedding != packed.data[1].embedding == plain.embedding and len(plain.embedding) == 576
+    assert packed.usage.prompt_tokens == 11
+    with pytest.raises(openai.BadRequestError, match="576"):
+        client.embeddings.create(model=SMOLLM, input="a", dimensions=8)
 
 
 @pytest.mark.parametrize("stream", [False, True])

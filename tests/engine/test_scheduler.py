@@ -16,10 +16,10 @@ class Patient:
         return True
 
 
-def scheduler_with(*prompts):
+def scheduler_with(*prompts, seats=8):
     device = MemoryTier(CpuDevicePages(LAYOUT, 500, None), POLICIES["lru"])
     scheduler = Scheduler(
-        TieredCache(Placement(device, None, None, "write_through", lambda: None)), StepLimits(32, 8, 2000)
+        TieredCache(Placement(device, None, None, "write_through", lambda: None)), StepLimits(32, seats, 2000)
     )
     sequences = [Sequence(prompt, Sampling(2000), NAMESPACES[0], Patient()) for prompt in prompts]
     for sequence in sequences:
@@ -56,3 +56,39 @@ def test_a_retry_resumes_from_the_pages_already_computed():
     scheduler.add(retry)
     run_step(scheduler)
     assert retry.hits.total == 64
+
+
+def finish(scheduler, arrivals=()):
+    """The sequences in the order of their ends. One of the arrivals comes in each step."""
+    order, arrivals = [], iter(arrivals)
+    while scheduler.waiting or scheduler.running:
+        order += [sequence for sequence in run_step(scheduler) if sequence not in scheduler.running]
+        if sequence := next(arrivals, None):
+            scheduler.add(sequence)
+    return order
+
+
+def one_token(prompt):
+    return Sequence(prompt, Sampling(len(prompt) + 1), NAMESPACES[0], Patient())
+
+
+def test_requests_on_a_cached_prefix_go_first_and_together():
+    scheduler, _ = scheduler_with(seats=1)
+    sequences = [one_token([document] * 100 + [question]) for question in (7, 8, 9) for document in (1, 2)]
+    for sequence in sequences:
+        scheduler.add(sequence)
+    assert [sequence.tokens[0] for sequence in finish(scheduler)] == [1, 1, 1, 2, 2, 2]
+
+
+def test_cheaper_requests_cannot_overtake_for_ever():
+    scheduler, _ = scheduler_with(seats=1)
+    scheduler.add(costly := one_token([1] * 100))
+    scheduler.add(one_token([2] * 20))
+    assert 1 < finish(scheduler, (one_token([token] * 20) for token in range(3, 200))).index(costly) < 40
+
+
+def test_a_slow_prefill_takes_smaller_chunks_while_others_stream():
+    scheduler, (short, long) = scheduler_with([2] * 4, [1] * 1000)
+    run_step(scheduler)
+    scheduler.pace.note_prefill(80, seconds=1)
+    assert run_step(scheduler) == {short: 1, long: 21}

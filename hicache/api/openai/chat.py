@@ -101,7 +101,7 @@ class Conversation(Body):
 class ChatBody(ChoicesBody, Conversation):
     neutral_values = ChoicesBody.neutral_values | {
         "echo": [False],
-        "separate_reasoning": [True],
+        **{f"{name}_reasoning": [True] for name in ("separate", "stream", "include")},
         "verbosity": ["medium"],
     }
     without_effect = ChoicesBody.without_effect | {"prediction"}  # a hint for speed; drafts find such text themselves

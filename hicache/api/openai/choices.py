@@ -50,6 +50,7 @@ class _StructuredOutputs(Body):
 
 class ChoicesBody(Addressed, Sampled):
     neutral_values = {"best_of": [1], "suffix": [""], "modalities": [["text"]], "use_beam_search": [False]}
+    neutral_values |= {"no_stop_trim": [False], "return_hidden_states": [False]}  # routers add these
     other_names = {"bad_words": "banned_words", "ebnf": "grammar", "guided_json": "json_schema"}
     other_names |= {f"guided_{name}": name for name in ("regex", "choice", "grammar")}
 

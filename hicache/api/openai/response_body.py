@@ -76,6 +76,7 @@ class ResponseBody(Addressed, Sampled):
         "top_logprobs": [0],
         "include": [[], ["reasoning.encrypted_content"]],
         "n": [1],
+        "priority": [0],
     }
     without_effect = Addressed.without_effect | {"stream_options"}
     other_names = {"max_output_tokens": "max_tokens"}

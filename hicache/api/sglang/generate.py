@@ -37,8 +37,10 @@ class _SamplingParams(Sampled):
 
 
 class _Body(Addressed):
-    neutral_values = {"return_hidden_states": [False]}
-    without_effect = {"log_metrics"}
+    neutral_values = {
+        name: [False] for name in ("return_hidden_states", "return_bytes", "return_entropy", "background")
+    }
+    without_effect = {"log_metrics", "no_logs"}
     other_names = {"extra_key": "cache_salt", "lora_path": "model"}
 
     text: str | Items[str] | None = None
