@@ -124,3 +124,19 @@ def wait_for_bucket(process, url):
     with closing(S3Blobs(url, None)) as bucket:
         for name in ("first", "second"):  # the first gets through while the master is still warming up
             wait_until(partial(lambda name: bucket.put([name], [bytes(1 << 16)]) is None, name), process)
+
+
+@contextmanager
+def router(folder, replicas, policy):
+    """Yields its URL."""
+    port, metrics_port = free_ports(2)
+    command = [program("vllm-router"), "--worker-urls", *replicas, "--policy", policy]
+    command += [
+        "--host=127.0.0.1",
+        f"--port={port}",
+        "--prometheus-host=127.0.0.1",
+        f"--prometheus-port={metrics_port}",
+    ]
+    with started(command, folder) as process:
+        wait_until(lambda: httpx.get(f"http://127.0.0.1:{port}/health").is_success, process)
+        yield f"http://127.0.0.1:{port}"

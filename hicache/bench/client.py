@@ -31,6 +31,7 @@ class Reply:
     cached_tokens: int | None  # None if the server does not say
     cached_tokens_by_tier: dict[str, int]
     completion_tokens: int
+    logprobs: list[float]  # of a completion that asks for them
 
     @property
     def each_token_s(self) -> float:
@@ -61,6 +62,7 @@ class Client:
         body = body | {"model": self.model, "stream": True, "stream_options": {"include_usage": True}}
         path, data = "/v1/chat/completions" if "messages" in body else "/v1/completions", json.dumps(body).encode()
         texts, usage, first_token_s, has_ended, start_s = [], dict[str, Any](), 0.0, False, time.perf_counter()
+        logprobs: list[float] = []
         with self._open(path, data) as response:
             for chunk in (json.loads(line[5:]) for line in response if line.startswith((b"data: {", b"data:{"))):
                 if "error" in chunk:
@@ -69,6 +71,7 @@ class Client:
                 for choice in chunk.get("choices") or ():
                     delta = choice.get("delta") or {"content": choice.get("text")}
                     texts.append(delta.get("content") or "")
+                    logprobs += (choice.get("logprobs") or {}).get("token_logprobs") or ()
                     has_ended |= bool(choice.get("finish_reason"))
                     # Reasoning and tool calls are tokens too.
                     if not first_token_s and (has_ended or any(delta[name] for name in delta.keys() - {"role"})):
@@ -84,6 +87,7 @@ class Client:
             details.get("cached_tokens"),
             details.get("cached_tokens_by_tier") or {},
             usage.get("completion_tokens") or sum(map(bool, texts)),
+            logprobs,
         )
 
     @contextmanager

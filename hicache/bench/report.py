@@ -48,7 +48,7 @@ def summarise(name: str, outcomes: list[Outcome]) -> Summary:
         "ideal_hit_rate": sum(ideal_tokens) / prompt_tokens if prompt_tokens else None,
         "samples": [
             {"sent_s": outcome.sent_s, "ideal_cached_tokens": ideal}
-            | {field: value for field, value in vars(reply).items() if field != "text"}
+            | {field: value for field, value in vars(reply).items() if field not in ("text", "logprobs")}
             for (outcome, reply), ideal in zip(served, ideal_tokens, strict=True)
         ],
     }
