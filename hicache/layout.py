@@ -5,10 +5,13 @@
     block = keys [head_dim, 16 tokens], then values [16 tokens, head_dim]
             and, for int8, float32 scales: [16] for the keys, then [16] for the values
 
-A head's slice is contiguous, so it can be read and verified on its own.
+A head's slice is contiguous, so it can be read and verified on its own. Where a model has heads of two
+shapes, the slices of the second follow those of the first.
 """
 
-from dataclasses import dataclass
+import functools
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 
@@ -24,6 +27,15 @@ def round_up(value: int, multiple: int) -> int:
     return ceil_div(value, multiple) * multiple
 
 
+class PagePart(NamedTuple):
+    """The layers of one shape."""
+
+    number: int
+    layout: "PageLayout"
+    first_layer: int
+    start_bytes: int
+
+
 @dataclass(frozen=True)
 class PageLayout:
     layers: int
@@ -31,6 +43,17 @@ class PageLayout:
     head_dim: int
     page_size: int
     dtype: torch.dtype
+    tail: "PageLayout | None" = None  # the last of the layers, if their heads have another shape
+
+    @functools.cached_property
+    def parts(self) -> list[PagePart]:
+        if not self.tail:
+            return [PagePart(0, self, 0, 0)]
+        first = replace(self, layers=self.layers - self.tail.layers, tail=None)
+        return [PagePart(0, first, 0, 0), PagePart(1, self.tail, first.layers, first.page_bytes)]
+
+    def part_of(self, layer: int) -> PagePart:
+        return self.parts[-1] if layer >= self.parts[-1].first_layer else self.parts[0]
 
     @property
     def is_quantised(self) -> bool:
@@ -55,10 +78,12 @@ class PageLayout:
 
     @property
     def page_bytes(self) -> int:
+        if self.tail:  # stores cut a page into `kv_heads` equal pieces
+            return round_up(sum(part.layout.page_bytes for part in self.parts), self.kv_heads * ALIGNMENT_BYTES)
         return self.kv_heads * self.slice_bytes
 
     def blocks(self, memory: torch.Tensor) -> torch.Tensor:
-        """View [pages, page_bytes] as [pages, kv_heads, layers, blocks, block_elements]."""
+        """View [pages, page_bytes] of one shape as [pages, kv_heads, layers, blocks, block_elements]."""
         slices = memory.view(self.dtype).unflatten(1, (self.kv_heads, -1))
         unpadded = slices[..., : self.layers * self.layer_elements]
         return unpadded.unflatten(2, (self.layers, -1, self.block_elements))

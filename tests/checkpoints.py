@@ -1,12 +1,15 @@
 """Tiny random checkpoints, written by Transformers, and prompts and checks for them."""
 
+import copy
+import json
 import os
 import pydoc_data.topics
 import random
 
 import sentencepiece
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from safetensors.torch import load_file, save_file
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from hicache import SamplingParams
 from hicache.engine.byte_tokenizer import byte_tokenizer
@@ -30,15 +33,44 @@ SHAPE = {
 }
 
 
-def save_checkpoint(folder, model_type="llama", dtype=torch.bfloat16, seed=0, max_shard_size="1GB", **settings):
+def save_checkpoint(
+    folder, model_type="llama", dtype=torch.bfloat16, seed=0, max_shard_size="1GB", multimodal=None, **settings
+):
+    """`multimodal` is the rest of the config of a model that holds this one as its text decoder."""
     torch.manual_seed(seed)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **SHAPE | settings))
-    for parameter in model.parameters():
-        if parameter.ndim == 1:  # norms and biases start as constants, which would hide mistakes
-            parameter.data += 0.2 * torch.randn_like(parameter)
+    config, kind = AutoConfig.for_model(model_type, **copy.deepcopy(SHAPE | settings)), AutoModelForCausalLM
+    if multimodal:
+        config, kind = (
+            AutoConfig.for_model(**copy.deepcopy(multimodal), text_config=config),
+            AutoModelForImageTextToText,
+        )
+    model = kind.from_config(config)
+    # These start as constants, which would hide mistakes.
+    for name, tensor in model.state_dict().items():
+        if tensor.ndim == 1 or name.endswith("_bias"):
+            tensor += 0.2 * torch.randn_like(tensor)
+        if model_type.startswith("gemma4") and name.endswith("q_norm.weight"):
+            tensor *= 0.2  # its scores have no other scale
     model.to(dtype).save_pretrained(folder, max_shard_size=max_shard_size)
     byte_tokenizer(VOCAB_SIZE).save_pretrained(folder)
     return folder
+
+
+def to_mxfp4(folder):
+    """Gives a gpt-oss checkpoint random experts in MXFP4. Returns the blocks and scales of each stack."""
+    tensors, stacks = {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}, {}
+    for name in [name for name in tensors if name.endswith("_proj")]:
+        count, inputs, outputs = tensors.pop(name).shape
+        blocks = torch.randint(256, (count, outputs, inputs // 32, 16), dtype=torch.uint8)
+        stacks[name] = blocks, torch.randint(120, 123, blocks.shape[:3], dtype=torch.uint8)
+        tensors[f"{name}_blocks"], tensors[f"{name}_scales"] = stacks[name]
+    save_file(tensors, folder / "model.safetensors")
+    # `dequantize` has Transformers decode them in plain torch.
+    config = json.loads((folder / "config.json").read_text()) | {
+        "quantization_config": {"quant_method": "mxfp4", "dequantize": True}
+    }
+    (folder / "config.json").write_text(json.dumps(config))
+    return stacks
 
 
 def save_adapter(model, folder, seed=0, **settings):
@@ -77,7 +109,8 @@ def random_tokens(count, seed):
 
 def reference_logprobs(folder, prompt, reply):
     """Transformers' float32 logprobs at each position of the reply."""
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    kind = AutoModelForImageTextToText if "text_config" in AutoConfig.from_pretrained(folder) else AutoModelForCausalLM
+    model = kind.from_pretrained(folder, dtype=torch.float32).float()
     with torch.no_grad():
         return model(torch.tensor([prompt + reply[:-1]]), logits_to_keep=len(reply)).logits[0].log_softmax(-1)
 

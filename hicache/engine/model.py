@@ -16,7 +16,7 @@ from hicache.loader.encodings.module import Encoding
 from hicache.loader.files import ModelFiles, find_model
 from hicache.loader.folder import TOKENIZER_FILES, find_folder
 from hicache.loader.source import Source
-from hicache.models.families import family
+from hicache.models.families import MULTIMODAL, family
 from hicache.models.shapes import SHAPES
 from hicache.models.spec import ModelSpec
 
@@ -42,7 +42,9 @@ class ModelInfo:
         settings, generation = (files.settings, files.generation) if files else (SHAPES[config.model], {})
         spec, architecture = _read_architecture(config, settings)
         tokenizer = _load_tokenizer(config, files, spec.vocab_size)
-        eos = generation.get("eos_token_id", settings.get("eos_token_id"))
+        eos = generation.get(
+            "eos_token_id", settings.get("eos_token_id", settings.get("text_config", {}).get("eos_token_id"))
+        )
         eos_tokens = {*(eos if isinstance(eos, list) else [eos]), tokenizer.eos_token}
         defaults = {name: generation[name] for name in _SAMPLING_SETTINGS if generation.get(name) is not None}
         if generation.get("do_sample") is False:
@@ -75,12 +77,20 @@ class ModelInfo:
 
 
 def _read_architecture(config: ModelConfig, settings: dict[str, Any]) -> tuple[ModelSpec, Any]:
-    to_spec = family(settings.get("model_type"))
+    if settings.get("model_type") not in MULTIMODAL:
+        family(settings.get("model_type"))  # refuses it in better words than Transformers would
     try:
-        architecture = AutoConfig.for_model(**copy.deepcopy(settings))
+        whole = AutoConfig.for_model(**copy.deepcopy(settings))
+        architecture = whole.get_text_config()
+        architecture.dtype = architecture.dtype or whole.dtype
+        architecture.tie_word_embeddings = architecture.tie_word_embeddings or whole.tie_word_embeddings
+        spec = family(architecture.model_type)(
+            architecture, config.max_model_len or architecture.max_position_embeddings
+        )
+    except ConfigError:
+        raise
     except Exception as error:  # its validation errors share no narrower base
         raise ConfigError(f"the config of {config.model} is not valid: {' '.join(str(error).split())}") from error
-    spec = to_spec(architecture, config.max_model_len or architecture.max_position_embeddings)
     if divisors := settings.get("rope_divisors"):  # how GGUF states Llama 3's scaling
         frequencies = torch.tensor(spec.rope.frequencies) / torch.tensor(divisors)
         spec = replace(spec, rope=replace(spec.rope, frequencies=tuple(frequencies.tolist())))

@@ -26,10 +26,11 @@ from hicache.loader.digests import FileDigests, combine, tensor_digest
 from hicache.loader.dummy import DUMMY_DIGEST, DummyCheckpoint
 from hicache.loader.encodings.module import FLOATS
 from hicache.loader.lora import load_lora
+from hicache.loader.names import full_name, unstack_experts
 from hicache.loader.source import Reader, Source
 from hicache.loader.sources.sharded import save_sharded
 from hicache.models.decoder import HEAD, Decoder
-from hicache.models.modules import LinearModule
+from hicache.models.modules import LinearModule, Vector
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ class Update:
     base: str  # the digest of the weights that it was checked against
     checkpoint: Checkpoint
     linears: dict[str, Linear]
-    norms: list[str]
+    vectors: list[Vector]
 
 
 class Weights:
@@ -120,8 +121,8 @@ class Weights:
         checkpoint = Checkpoint(Source(self.tensors().readers | staged.readers), self.model.encoding)
         modules = dict.fromkeys(self._module_of[name] for name in names)
         linears = {name: self._check_linear(name, checkpoint) for name in modules if name in self._modules.linears}
-        norms = [name for name in modules if name in self._modules.norms]
-        return Update(base, checkpoint, linears, norms)
+        vectors = [vector for vector in self._modules.vectors if f"{vector.module}.{vector.key}" in staged]
+        return Update(base, checkpoint, linears, vectors)
 
     def apply(self, update: Update) -> str:
         """Returns the new digest."""
@@ -132,8 +133,8 @@ class Weights:
             for name, linear in update.linears.items():
                 placed = self._modules.linears[name]
                 self._backend.rewrite(placed.matrix, placed.index, linear)
-            for name in update.norms:
-                self._modules.norms[name].load(update.checkpoint)
+            for vector in update.vectors:
+                vector.load(update.checkpoint)
 
         self._backend.change(write)
         self.digest = self._note(update.checkpoint)
@@ -147,16 +148,15 @@ class Weights:
         return {name: record.digest for name, record in self._records.items()}
 
     def _full_name(self, name: str) -> str:
-        """A checkpoint of the bare decoder leaves out the first part."""
-        root = self.model.spec.names.root
-        return name if name.partition(".")[0] in (root, HEAD) else f"{root}.{name}"
+        return full_name(name, self.model.spec.names.root, HEAD)
 
     def _canonical(self, tensors: Mapping[str, torch.Tensor], is_tied: bool) -> Source:
         source = Source.of(tensors)
         readers = {self._full_name(name): reader for name, reader in source.readers.items()}
         if is_tied and f"{HEAD}.weight" in readers and not any(name.startswith(self._embedding) for name in readers):
             readers[f"{self._embedding}.weight"] = readers.pop(f"{HEAD}.weight")
-        return Source(readers, source.files)
+        source, experts = Source(readers, source.files), self.model.spec.experts
+        return unstack_experts(source, experts.count, experts.interleaved) if experts else source
 
     def _note(self, checkpoint: Checkpoint) -> str:
         for module, records in checkpoint.records.items():

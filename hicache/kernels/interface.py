@@ -90,12 +90,15 @@ class Rope:
 
 @dataclass(frozen=True)
 class Attention:
-    layer: int
+    layer: int  # of the pages
     heads: int
     rope: Rope
     window: int | None = None  # a token sees this many tokens, itself included; KV is kept for all
-    head_norms: tuple[Norm, Norm] | None = None  # for queries and for keys, with one epsilon
+    head_norms: tuple[Norm, ...] = ()  # for queries, keys and values, or the first of them, with one epsilon
     scale: float | None = None  # of the scores; by default 1 / sqrt(head_dim)
+    sinks: torch.Tensor | None = None  # from `place`: for each head, the score of a token that has no value
+    writes: bool = True  # if not, there are only queries, and they read what an earlier layer wrote
+    growth: tuple[float, int] = (0.0, 1)  # (a, n) multiplies the scores by 1 + a * log(1 + position // n)
 
     def exponent_scale(self, head_dim: int) -> float:
         """Turns scores into exponents of 2."""
@@ -104,14 +107,22 @@ class Attention:
 
 @dataclass(frozen=True)
 class Activation:
-    """x * sigmoid(a * x + b * x^3), which is SiLU or GELU's tanh form."""
-
-    kind: Literal["silu", "gelu"] = "silu"
+    kind: Literal["silu", "gelu", "sigmoid", "tanh"] = "silu"  # GELU in its tanh form
     gated: bool = True  # applies to the first half of the columns, and multiplies that by the second
+    slope: float = 1.0  # SiLU is x * sigmoid(slope * x), and the last kind is tanh(slope * x) / slope
+    limit: float | None = None  # caps the first half, and bounds the second on both sides
+    shift: float = 0.0  # is then added to the second half
 
     @property
-    def coefficients(self) -> tuple[float, float]:
-        return (1.0, 0.0) if self.kind == "silu" else (math.sqrt(8 / math.pi), 0.044715 * math.sqrt(8 / math.pi))
+    def coefficients(self) -> tuple[float, ...]:
+        """Every kind is (p + q * x) * sigmoid(a * x + b * x^3) + r. These are p, q, a, b and r."""
+        root = math.sqrt(8 / math.pi)
+        return {
+            "silu": (0.0, 1.0, self.slope, 0.0, 0.0),
+            "gelu": (0.0, 1.0, root, 0.044715 * root, 0.0),
+            "sigmoid": (1.0, 0.0, 1.0, 0.0, 0.0),
+            "tanh": (2 / self.slope, 0.0, 2 * self.slope, 0.0, -1 / self.slope),
+        }[self.kind]
 
 
 @dataclass(frozen=True)
@@ -124,6 +135,7 @@ class Experts(Generic[Matrix_co]):
     activation: Activation
     active: int  # for each row
     renormalises: bool  # whether the softmax is over the chosen experts alone
+    scales: torch.Tensor | None = None  # from `place`: a factor for each expert's result
 
 
 @dataclass(frozen=True)
@@ -142,8 +154,14 @@ class Ops(Protocol[Rows, Matrix_contra]):
 
     def embed_positions(self, table: Matrix_contra) -> Rows: ...
 
-    def scale(self, x: Rows, factor: float) -> Rows:
-        """May overwrite `x`."""
+    def scale(self, x: Rows, factor: float | torch.Tensor) -> Rows:
+        """A tensor has one value, and comes from `place`. May overwrite `x`."""
+
+    def multiply(self, x: Rows, factors: Rows) -> Rows:
+        """`factors` is as wide as `x`, or has one column. May overwrite `x`."""
+
+    def take(self, x: Rows, columns: tuple[range, ...]) -> Rows:
+        """A copy of those columns, side by side."""
 
     def add(self, residual: Rows, x: Rows) -> Rows:
         """May overwrite `residual`."""
@@ -188,7 +206,7 @@ class Backend(Protocol[Matrix]):
         """They have one shape and one form, and no order."""
 
     def place(self, vector: torch.Tensor) -> torch.Tensor:
-        """A float32 copy for a `Norm`. Steps see what is later written to it."""
+        """A float32 copy on the device. Steps see what is later written to it."""
 
     def rewrite(self, matrix: Matrix, index: int, part: Linear) -> None:
         """Replace a part with one of the same shape and form."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 
 import torch
 from torch.nn import functional
@@ -82,7 +83,7 @@ class _SpanOps:
     def __init__(self, span: Span, layout: PageLayout, pages: torch.Tensor) -> None:
         self._span = span
         self._layout = layout
-        self._blocks = layout.blocks(pages)
+        self._pages = pages
         self.finite = True
         self.states = torch.empty(0)
 
@@ -92,8 +93,14 @@ class _SpanOps:
     def embed_positions(self, table: Parts) -> torch.Tensor:
         return table.weights[0][0][self._span.start : self._span.end]
 
-    def scale(self, x: torch.Tensor, factor: float) -> torch.Tensor:
+    def scale(self, x: torch.Tensor, factor: float | torch.Tensor) -> torch.Tensor:
         return x * factor
+
+    def multiply(self, x: torch.Tensor, factors: torch.Tensor) -> torch.Tensor:
+        return x * factors
+
+    def take(self, x: torch.Tensor, columns: tuple[range, ...]) -> torch.Tensor:
+        return x[:, list(chain(*columns))]
 
     def add(self, residual: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
         return residual + x
@@ -113,13 +120,22 @@ class _SpanOps:
 
     def activate(self, x: torch.Tensor, activation: Activation) -> torch.Tensor:
         x, factor = x.chunk(2, dim=-1) if activation.gated else (x, torch.tensor(1.0))
-        return (functional.silu(x) if activation.kind == "silu" else functional.gelu(x, approximate="tanh")) * factor
+        if activation.limit:
+            x, factor = x.clamp(max=activation.limit), factor.clamp(-activation.limit, activation.limit)
+        values = {
+            "silu": functional.silu(activation.slope * x) / activation.slope,
+            "gelu": functional.gelu(x, approximate="tanh"),
+            "sigmoid": x.sigmoid(),
+            "tanh": (activation.slope * x).tanh() / activation.slope,
+        }
+        return values[activation.kind] * (factor + activation.shift)
 
     def add_experts(
         self, residual: torch.Tensor, x: torch.Tensor, scores: torch.Tensor, experts: Experts[Parts]
     ) -> torch.Tensor:
         shares, chosen = scores.softmax(1).topk(experts.active)
         shares = shares / shares.sum(1, keepdim=True) if experts.renormalises else shares
+        shares = shares if experts.scales is None else shares * experts.scales[chosen]
         for index, down in enumerate(experts.down.weights):
             gate_up = self.linear(x, Parts([experts.gate.weights[index], experts.up.weights[index]]))
             result = functional.linear(self.activate(gate_up, experts.activation), *down)
@@ -127,24 +143,22 @@ class _SpanOps:
         return residual
 
     def attend(self, qkv: torch.Tensor, attention: Attention) -> torch.Tensor:
-        span, layout = self._span, self._layout
+        span, layout = self._span, self._layout.part_of(attention.layer).layout
         heads = qkv.unflatten(1, (-1, layout.head_dim))  # [rows, heads, head_dim]
-        queries, keys, values = heads.split([attention.heads, layout.kv_heads, layout.kv_heads], dim=1)
-        rotations = attention.rope.rotations(span.end)[span.start :, None]
-        query_norm, key_norm = attention.head_norms or (None, None)
-        queries, keys = self._rotate(queries, query_norm, rotations), self._rotate(keys, key_norm, rotations)
-        keys, values = self._append(attention.layer, keys, values)
-        distance = torch.arange(span.start, span.end)[:, None] - torch.arange(span.end)
-        visible = (distance >= 0) & (distance < (attention.window or span.end))
-        attended = functional.scaled_dot_product_attention(
-            queries.transpose(0, 1),
-            keys.transpose(0, 1),
-            values.transpose(0, 1),
-            visible,
-            scale=attention.scale,
-            enable_gqa=True,
+        kinds = list(heads.split([attention.heads] + [layout.kv_heads] * 2 * attention.writes, dim=1))
+        kinds[: len(attention.head_norms)] = map(self.normalise, kinds, attention.head_norms)
+        kinds[:2] = (_rotate(x, attention.rope.rotations(span.end)[span.start :, None]) for x in kinds[:2])
+        keys, values = (
+            x.repeat_interleave(attention.heads // layout.kv_heads, 1) for x in self._append(attention.layer, kinds[1:])
         )
-        return attended.transpose(0, 1).flatten(1)
+        positions, (growth, period) = torch.arange(span.start, span.end)[:, None], attention.growth
+        scale = (attention.scale or layout.head_dim**-0.5) * (1 + growth * (positions // period).log1p())
+        distance = positions - torch.arange(span.end)
+        visible = (distance >= 0) & (distance < (attention.window or span.end))
+        scores = (torch.einsum("qhd,khd->hqk", kinds[0], keys) * scale).masked_fill(~visible, -torch.inf)
+        totals = scores.logsumexp(2, keepdim=True)
+        totals = totals if attention.sinks is None else totals.logaddexp(attention.sinks[:, None, None])
+        return torch.einsum("hqk,khd->qhd", (scores - totals).exp(), values).flatten(1)
 
     def last_rows(self, x: torch.Tensor) -> torch.Tensor:
         return x[len(x) - self._span.logit_rows :]
@@ -152,16 +166,11 @@ class _SpanOps:
     def report(self, states: torch.Tensor) -> None:
         self.states = states
 
-    def _rotate(self, x: torch.Tensor, norm: Norm | None, rotations: torch.Tensor) -> torch.Tensor:
-        cos, sin = rotations.chunk(2, dim=-1)
-        pairs = cos.shape[-1]
-        low, high, still = (self.normalise(x, norm) if norm else x).tensor_split([pairs, 2 * pairs], dim=-1)
-        return torch.cat([low * cos - high * sin, high * cos + low * sin, still], dim=-1)
-
-    def _append(self, layer: int, keys: torch.Tensor, values: torch.Tensor) -> list[torch.Tensor]:
-        """Write the span's KV; return the whole sequence's, [tokens, kv_heads, head_dim]."""
-        span, layout = self._span, self._layout
-        blocks, size = self._blocks[:, :, layer], BLOCK_TOKENS * layout.head_dim
+    def _append(self, layer: int, keys_and_values: list[torch.Tensor]) -> list[torch.Tensor]:
+        """Write the span's KV, if it has any; return the whole sequence's, [tokens, kv_heads, head_dim]."""
+        span, (_, layout, first_layer, start_bytes) = self._span, self._layout.part_of(layer)
+        blocks = layout.blocks(self._pages[:, start_bytes : start_bytes + layout.page_bytes])[:, :, layer - first_layer]
+        size = BLOCK_TOKENS * layout.head_dim
         stores = (  # each [pages, kv_heads, blocks, tokens, head_dim]
             blocks[..., :size].unflatten(-1, (-1, BLOCK_TOKENS)).mT,
             blocks[..., size : 2 * size].unflatten(-1, (BLOCK_TOKENS, -1)),
@@ -170,15 +179,22 @@ class _SpanOps:
         page = torch.tensor(span.pages)[positions // layout.page_size]
         block, token = positions % layout.page_size // BLOCK_TOKENS, positions % BLOCK_TOKENS
         new, everything = ((page[start:], slice(None), block[start:], token[start:]) for start in (span.start, 0))
-        sequence = []
-        for half, (store, rows) in enumerate(zip(stores, (keys, values), strict=True)):
-            if layout.is_quantised:
-                scales = blocks[..., 2 * size :].view(torch.float32).chunk(2, dim=-1)[half]
-                scales[new] = rows.abs().amax(-1) / 127
-                store[new] = (rows / scales[new][..., None]).nan_to_num().round().to(torch.int8)
-                sequence.append(store[everything] * scales[everything][..., None])
-            else:
-                store[new] = rows.to(layout.dtype)
-                sequence.append(store[everything].float())
-            self.finite &= bool(sequence[-1].isfinite().all())
+        scales = blocks[..., 2 * size :].view(torch.float32).chunk(2, dim=-1) if layout.is_quantised else ()
+        for half, rows in enumerate(keys_and_values):
+            if scales:
+                scales[half][new] = rows.abs().amax(-1) / 127
+                rows = (rows / scales[half][new][..., None]).nan_to_num().round()
+            stores[half][new] = rows.to(layout.dtype)
+        sequence = [
+            store[everything].float() * (scales[half][everything][..., None] if scales else 1)
+            for half, store in enumerate(stores)
+        ]
+        self.finite &= all(rows.isfinite().all() for rows in sequence)
         return sequence
+
+
+def _rotate(x: torch.Tensor, rotations: torch.Tensor) -> torch.Tensor:
+    cos, sin = rotations.chunk(2, dim=-1)
+    pairs = cos.shape[-1]
+    low, high, still = x.tensor_split([pairs, 2 * pairs], dim=-1)
+    return torch.cat([low * cos - high * sin, high * cos + low * sin, still], dim=-1)

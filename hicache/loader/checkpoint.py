@@ -53,8 +53,8 @@ class Checkpoint:
             return quantised if quantised.fits_slabs else quantised.dense(torch.float16)
         return tensors.read("weight", FLOATS, shape[::-1]).T if transposed else tensors.read("weight", FLOATS, shape)
 
-    def vector(self, module: str, key: str, size: int) -> torch.Tensor:
-        return self._module(module, (size, 1)).read(key, FLOATS, (size,))
+    def vector(self, module: str, key: str, shape: tuple[int, ...]) -> torch.Tensor:
+        return self._module(module, (shape[0], 1)).read(key, FLOATS, shape)
 
     def finish(self) -> None:
         self._digests.remember()

@@ -16,7 +16,7 @@ from hicache.models.spec import ExpertsSpec, ModelSpec, Names
 
 Family = Callable[[Any, int], ModelSpec]
 
-_ROPE_SCALINGS = ("linear", "llama3", "yarn", "longrope", "dynamic")
+_ROPE_SCALINGS = ("linear", "llama3", "yarn", "longrope", "dynamic", "proportional")
 _ACTIVATIONS: dict[str, Literal["silu", "gelu"]] = {"silu": "silu", "gelu_new": "gelu", "gelu_pytorch_tanh": "gelu"}
 
 
@@ -59,20 +59,70 @@ def _qwen3_moe(config: Any, length: int) -> ModelSpec:
     return replace(_mistral(config, length), qk_norm=True, experts=experts)
 
 
-def _gemma3(config: Any, length: int) -> ModelSpec:
-    _refuse(config, "final_logit_softcapping", "attn_logit_softcapping", "use_bidirectional_attention")
+def _ministral3(config: Any, length: int) -> ModelSpec:
+    rope = config.rope_parameters
+    growth = (rope["llama_4_scaling_beta"], rope["original_max_position_embeddings"])
+    return replace(_mistral(config, length), score_growth=growth)
+
+
+def _gpt_oss(config: Any, length: int) -> ModelSpec:
+    count, active = config.num_local_experts, config.num_experts_per_tok
     return replace(
-        _common(config, _rope(config, length, "full_attention"), config.hidden_activation),
+        _llama(config, length),
+        windows=_windows(config),
+        sinks=True,
+        activation=Activation(slope=getattr(config, "swiglu_alpha", 1.702), limit=config.swiglu_limit, shift=1.0),
+        experts=ExpertsSpec(count, active, config.intermediate_size, True, has_bias=True, interleaved=True),
+        names=Names(router="router"),
+    )
+
+
+def _gemma(config: Any, sliding: Any, full: Any, length: int) -> ModelSpec:
+    """`sliding` and `full` are the config as each kind of layer sees it."""
+    return replace(
+        _common(sliding, _rope(full, length, "full_attention"), config.hidden_activation),
         qk_norm=True,
         windows=_windows(config),
-        window_rope=_rope(config, length, "sliding_attention"),
-        attention_scale=config.query_pre_attn_scalar**-0.5,
+        window_rope=_rope(sliding, length, "sliding_attention"),
         embedding_scale=config.hidden_size**0.5,
-        norm="rms_from_one",
+        logit_cap=config.final_logit_softcapping,
         names=Names(
             attention_norms=("input_layernorm", "post_attention_layernorm"),
             mlp_norms=("pre_feedforward_layernorm", "post_feedforward_layernorm"),
         ),
+    )
+
+
+def _gemma3(config: Any, length: int) -> ModelSpec:
+    _refuse(config, "attn_logit_softcapping", "use_bidirectional_attention")
+    spec = _gemma(config, config, config, length)
+    return replace(spec, attention_scale=config.query_pre_attn_scalar**-0.5, norm="rms_from_one")
+
+
+def _gemma4(config: Any, length: int) -> ModelSpec:
+    kinds = config.layer_types
+    if config.use_bidirectional_attention == "all":
+        _refuse(config, "use_bidirectional_attention")
+    if set(kinds[: len(kinds) - config.num_kv_shared_layers]) != set(kinds):
+        raise ConfigError(f"{config.model_type} needs a layer with KV of its own for each kind of layer that shares")
+    full = config.per_layer_config["full_attention"]
+    sliding = config.per_layer_config["sliding_attention"] if "sliding_attention" in kinds else full
+    experts = None
+    if getattr(config, "enable_moe_block", False):
+        experts = ExpertsSpec(
+            config.num_experts, config.top_k_experts, config.moe_intermediate_size, True, beside_mlp=True
+        )
+    return replace(
+        _gemma(config, sliding, full, length),
+        attention_scale=1.0,
+        value_norm=True,
+        full_heads=(full.num_key_value_heads, full.head_dim),
+        full_keys_as_values=config.attention_k_eq_v,
+        shared_kv_layers=config.num_kv_shared_layers,
+        shared_mlp_size=2 * config.intermediate_size if config.use_double_wide_mlp else None,
+        layer_input_size=getattr(config, "hidden_size_per_layer_input", None) or 0,
+        layer_scales=True,
+        experts=experts,
     )
 
 
@@ -116,8 +166,12 @@ def _gpt2(config: Any, _length: int) -> ModelSpec:
 
 FAMILIES: dict[str, Family] = {
     "gemma3_text": _gemma3,
+    "gemma4_text": _gemma4,
+    "gemma4_unified_text": _gemma4,
     "gpt2": _gpt2,
+    "gpt_oss": _gpt_oss,
     "llama": _llama,
+    "ministral3": _ministral3,
     "mistral": _mistral,
     "mixtral": _mixtral,
     "phi3": _phi3,
@@ -125,11 +179,13 @@ FAMILIES: dict[str, Family] = {
     "qwen3": _qwen3,
     "qwen3_moe": _qwen3_moe,
 }
+MULTIMODAL = ("gemma3", "gemma4", "gemma4_unified", "mistral3")  # their `text_config` has one of the types above
 
 
 def family(model_type: str | None) -> Family:
     if model_type not in FAMILIES:
-        raise ConfigError(f"the architecture {model_type!r} is not supported; these are: {', '.join(FAMILIES)}")
+        supported = ", ".join(sorted([*FAMILIES, *MULTIMODAL]))
+        raise ConfigError(f"the architecture {model_type!r} is not supported; these are: {supported}")
     return FAMILIES[model_type]
 
 

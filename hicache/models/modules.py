@@ -1,5 +1,6 @@
 """A checkpoint's modules and where each went in the back end, so that they can be replaced there."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Generic, Protocol
@@ -17,7 +18,7 @@ class Tensors(Protocol):
 
     def weight(self, module: str, shape: tuple[int, int], transposed: bool = False) -> Weight: ...
 
-    def vector(self, module: str, key: str, size: int) -> torch.Tensor: ...
+    def vector(self, module: str, key: str, shape: tuple[int, ...]) -> torch.Tensor: ...
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,7 @@ class LinearModule:
     transposed: bool = False
 
     def read(self, tensors: Tensors) -> Linear:
-        bias = tensors.vector(self.name, "bias", self.shape[0]) if self.has_bias else None
+        bias = tensors.vector(self.name, "bias", self.shape[:1]) if self.has_bias else None
         return Linear(tensors.weight(self.name, self.shape, self.transposed), bias)
 
 
@@ -44,21 +45,23 @@ class Placed(Generic[Matrix]):
 
 
 @dataclass(frozen=True)
-class NormModule:
-    name: str
-    norm: Norm
-    shift: float
+class Vector:
+    """A small tensor, such as a norm's weight, and its float32 copy in the back end."""
+
+    module: str
+    key: str
+    shape: tuple[int, ...]
+    convert: Callable[[torch.Tensor], torch.Tensor]
+    placed: torch.Tensor
 
     def load(self, tensors: Tensors) -> None:
-        self.norm.weight.copy_(tensors.vector(self.name, "weight", len(self.norm.weight)).float() + self.shift)
-        if self.norm.bias is not None:
-            self.norm.bias.copy_(tensors.vector(self.name, "bias", len(self.norm.bias)))
+        self.placed.copy_(self.convert(tensors.vector(self.module, self.key, self.shape).float()).flatten())
 
 
 @dataclass
 class Modules(Generic[Matrix]):
     linears: dict[str, Placed[Matrix]] = field(default_factory=dict)
-    norms: dict[str, NormModule] = field(default_factory=dict)
+    vectors: list[Vector] = field(default_factory=list)
     adaptable: list[tuple[Matrix, list[LinearModule]]] = field(default_factory=list)
 
 
@@ -75,11 +78,12 @@ class Builder(Generic[Matrix]):
     def under(self, name: str) -> "Builder[Matrix]":
         return replace(self, prefix=f"{self.prefix}{name}.")
 
-    def table(self, name: str, rows: int) -> Matrix:
-        """A row of the hidden size for each token, position or expert."""
-        return self._pack([LinearModule(self.prefix + name, (rows, self.spec.hidden_size))], self.backend.pack)
+    def table(self, name: str, rows: int, width: int | None = None, has_bias: bool = False) -> Matrix:
+        """A row for each token, position or expert, by default of the hidden size."""
+        module = LinearModule(self.prefix + name, (rows, width or self.spec.hidden_size), has_bias)
+        return self._pack([module], self.backend.pack)
 
-    def projection(self, outputs: Mapping[str, int], inputs: int, has_bias: bool) -> Matrix:
+    def projection(self, outputs: Mapping[str, int], inputs: int, has_bias: bool = False) -> Matrix:
         transposed = self.spec.names.transposed
         parts = [
             LinearModule(self.prefix + name, (rows, inputs), has_bias, transposed) for name, rows in outputs.items()
@@ -88,24 +92,32 @@ class Builder(Generic[Matrix]):
         self.modules.adaptable.append((matrix, parts))
         return matrix
 
-    def experts(self, name: str, count: int, shape: tuple[int, int]) -> Matrix:
+    def experts(self, name: str, count: int, shape: tuple[int, int], has_bias: bool) -> Matrix:
         def pack(*experts: Linear) -> Matrix:
             weights = [expert.weight for expert in experts]
             if len(set(map(form_of, weights))) > 1 or any(order_of(weight) is not None for weight in weights):
                 raise ConfigError(f"{self.prefix}*.{name} must all have one encoding, without act-order")
             return self.backend.pack_experts(experts)
 
-        return self._pack([LinearModule(f"{self.prefix}{index}.{name}", shape) for index in range(count)], pack)
+        return self._pack(
+            [LinearModule(f"{self.prefix}{index}.{name}", shape, has_bias) for index in range(count)], pack
+        )
+
+    def vector(
+        self, name: str, *shape: int, convert: Callable[[torch.Tensor], torch.Tensor] = lambda x: x
+    ) -> torch.Tensor:
+        module, _, key = (self.prefix + name).rpartition(".")
+        vector = Vector(module, key, shape, convert, self.backend.place(torch.zeros(math.prod(shape))))
+        vector.load(self.tensors)
+        self.modules.vectors.append(vector)
+        return vector.placed
 
     def norm(self, name: str, width: int) -> Norm:
-        spec, zeros = self.spec, torch.zeros(width)
-        norm = Norm(
-            self.backend.place(zeros), spec.norm_epsilon, self.backend.place(zeros) if spec.norm == "layer" else None
+        shift = float(self.spec.norm == "rms_from_one")
+        weight = self.vector(f"{name}.weight", width, convert=lambda weight: weight + shift)
+        return Norm(
+            weight, self.spec.norm_epsilon, self.vector(f"{name}.bias", width) if self.spec.norm == "layer" else None
         )
-        module = NormModule(self.prefix + name, norm, shift=float(spec.norm == "rms_from_one"))
-        module.load(self.tensors)
-        self.modules.norms[module.name] = module
-        return norm
 
     def _pack(self, parts: list[LinearModule], pack: Callable[..., Matrix]) -> Matrix:
         linears = [part.read(self.tensors) for part in parts]

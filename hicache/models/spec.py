@@ -1,6 +1,6 @@
 """Everything but the weights that decides what a model computes. It is part of each page key."""
 
-from dataclasses import asdict, dataclass, fields
+from dataclasses import dataclass, fields, is_dataclass
 from typing import Any, Literal
 
 import torch
@@ -27,6 +27,7 @@ class Names:
     mlp: str = "mlp"
     mlp_inputs: tuple[str, ...] = ("gate_proj", "up_proj")
     mlp_output: str = "down_proj"
+    router: str = "gate"
     transposed: bool = False  # whether the layers' weights are stored as [inputs, outputs]
 
 
@@ -37,6 +38,9 @@ class ExpertsSpec:
     mlp_size: int
     renormalises: bool
     dense_layers: tuple[int, ...] = ()
+    has_bias: bool = False
+    beside_mlp: bool = False  # a dense MLP and the experts each have norms of their own, and their results add up
+    interleaved: bool = False  # whether a stack of experts is [experts, inputs, outputs], with gate and up alternating
 
 
 @dataclass(frozen=True)
@@ -64,11 +68,49 @@ class ModelSpec:
     activation: Activation = Activation()
     experts: ExpertsSpec | None = None
     names: Names = Names()
+    sinks: bool = False
+    score_growth: tuple[float, int] = (0.0, 1)  # as in `Attention`
+    full_heads: tuple[int, int] | None = None  # KV heads and head size where the layers without a window have their own
+    full_keys_as_values: bool = False  # whether those layers project once for both
+    value_norm: bool = False
+    shared_kv_layers: int = 0  # the last layers read the KV of the last layer of their kind that has any
+    shared_mlp_size: int | None = None  # where those layers have their own
+    layer_input_size: int = 0  # of the embedding that each layer gets for itself
+    layer_scales: bool = False  # whether each layer ends by scaling the residual stream
+    logit_cap: float | None = None
+
+    def window(self, layer: int) -> int | None:
+        return self.windows[layer] if self.windows else None
+
+    def kv_shape(self, layer: int) -> tuple[int, int]:
+        """KV heads and their size."""
+        return self.full_heads if self.full_heads and not self.window(layer) else (self.kv_heads, self.head_dim)
+
+    def shares_kv(self, layer: int) -> bool:
+        return layer >= self.layers - self.shared_kv_layers
+
+    def kv_layer(self, layer: int) -> int:
+        """Where in a page the KV lies that this layer reads."""
+        writers = self._writers()
+        return writers.index(max(own for own in writers if own <= layer and self.window(own) == self.window(layer)))
 
     def page_layout(self, page_size: int, dtype: torch.dtype) -> PageLayout:
-        return PageLayout(self.layers, self.kv_heads, self.head_dim, page_size, dtype)
+        shapes = [self.kv_shape(layer) for layer in self._writers()]
+        tail = PageLayout(shapes.count(shapes[-1]), *shapes[-1], page_size, dtype) if shapes[-1] != shapes[0] else None
+        return PageLayout(len(shapes), *shapes[0], page_size, dtype, tail)
 
     def identity(self) -> dict[str, Any]:
-        """Fields at their defaults are left out, so that adding a field changes no existing key."""
-        values = asdict(self)
-        return {field.name: values[field.name] for field in fields(self) if getattr(self, field.name) != field.default}
+        return _set_fields(self)
+
+    def _writers(self) -> list[int]:
+        """The layers that write KV, in the order of a page."""
+        return sorted((layer for layer in range(self.layers) if not self.shares_kv(layer)), key=self.kv_shape)
+
+
+def _set_fields(value: Any) -> Any:
+    """Fields at their defaults are left out, so that adding a field changes no existing key."""
+    if not is_dataclass(value):
+        return value
+    return {
+        field.name: _set_fields(own) for field in fields(value) if (own := getattr(value, field.name)) != field.default
+    }

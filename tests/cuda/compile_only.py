@@ -16,7 +16,6 @@ from triton.backends.compiler import GPUTarget
 from hicache.kernels.cuda import pages
 from hicache.kernels.cuda.backend import CudaBackend
 from hicache.kernels.interface import Span, StepLimits
-from hicache.layout import PageLayout
 from hicache.loader.dummy import DummyCheckpoint
 from hicache.models.decoder import Decoder
 from hicache.models.families import family
@@ -27,8 +26,8 @@ from tests.kernels import harness
 
 def launch_everything(shape, dtype, kv_dtype, **changes):
     spec = family(shape["model_type"])(AutoConfig.for_model(**shape), 16)
-    spec = replace(spec, layers=1, vocab_size=16, hidden_size=256, mlp_size=64, **changes)
-    layout, device = PageLayout(1, spec.kv_heads, spec.head_dim, 16, kv_dtype), InterpretedDevice()
+    spec = replace(spec, **{"layers": 1, "vocab_size": 16, "hidden_size": 256, "mlp_size": 64} | changes)
+    layout, device = spec.page_layout(16, kv_dtype), InterpretedDevice()
     backend, pool = CudaBackend(device, dtype), pages.allocate_pool(layout, 1, "cpu")
     decoder = Decoder(spec, DummyCheckpoint(dtype, "cpu", ""), backend)
     for device.multiprocessors in (1, 132):  # attention whole, and split
@@ -36,12 +35,12 @@ def launch_everything(shape, dtype, kv_dtype, **changes):
         step([Span([0], 0, [0], True), Span([0, 0], 0, [0], True)])
     host, pairs = torch.empty(1, layout.page_bytes, dtype=torch.uint8), torch.zeros(1, 2, dtype=torch.int32)
     for to_device in (True, False):
-        pages.move(pool, layout, host, pairs, range(1), to_device)
+        pages.move(pool, layout, host, pairs, range(layout.layers), to_device)
 
 
 def launch_cases(dtype):
     """Between them, these take every branch of the kernels that the two shapes leave out."""
-    for name in ("Q5_K", "table", "e4m3", "experts", "rowwise"):
+    for name in ("Q5_K", "table", "e4m3", "renormalised experts", "rowwise"):
         case, backend = harness.CASES[name], CudaBackend(InterpretedDevice(), dtype)
         layout = case.layout(dtype)
         step = backend.prepare(case.forward(backend), layout, pages.allocate_pool(layout, 1, "cpu"), harness.LIMITS)
@@ -63,11 +62,12 @@ def main(capability):
         shared_bytes[kernel.__name__] = max(shared_bytes.get(kernel.__name__, 0), compiled.metadata.shared)
 
     triton.JITFunction.run = compile_instead
-    for dtype in (torch.bfloat16, torch.float16):
-        launch_everything(SHAPES["Llama-3.1-8B"], dtype, dtype)
-        launch_everything(SHAPES["Llama-3.1-8B"], dtype, torch.int8)
-        launch_everything(SHAPES["Qwen3-0.6B"], dtype, dtype, windows=(100,), heads=24, head_dim=80)
-    if capability == 80:  # once is enough, on the card with the least shared memory
+    launch_everything(SHAPES["Llama-3.1-8B"], torch.bfloat16, torch.bfloat16)
+    if capability == 80:  # once is enough for the rest, on the card with the least shared memory
+        newer = {"sinks": True, "score_growth": (0.1, 64), "windows": (100,), "heads": 24, "head_dim": 80}
+        launch_everything(SHAPES["Qwen3-0.6B"], torch.float16, torch.int8, **newer)
+        gemma4 = {"layers": 3, "windows": (100, None, 100), "shared_kv_layers": 1, "layer_input_size": 0}
+        launch_everything({"model_type": "gemma4_text"}, torch.bfloat16, torch.bfloat16, **gemma4)
         launch_cases(torch.bfloat16)
     print(json.dumps(shared_bytes))
 

@@ -6,6 +6,7 @@ import torch
 from hicache import ConfigError, SamplingParams
 from hicache.kernels.cuda import rowwise
 from tests.checkpoints import assert_matches_transformers, random_tokens, save_checkpoint
+from tests.models.registry import GEMMA4
 
 pytestmark = pytest.mark.triton
 
@@ -50,6 +51,15 @@ def test_a_prompt_is_served_from_each_tier(start_gpu, check, write_policy):
     assert hits["host"] > 0 and sum(hits.values()) == 39
     engine.close()
     assert check(start_gpu(**options), prompt, random_tokens(40, 1)) == [{"storage": 32}] * 2
+
+
+def test_layers_of_two_shapes_are_restored_from_storage(start, device, tmp_path, dtype):
+    folder, prompt = save_checkpoint(tmp_path / "model", "gemma4_text", dtype, **SMALL | GEMMA4), random_tokens(20, 0)
+    for cached_tokens in (0, 16):
+        with start(folder, device="cuda", max_num_batched_tokens=20, max_num_seqs=1) as engine:
+            [result] = engine.generate([prompt], PARAMS)
+        assert result.cached_tokens == cached_tokens
+        assert_matches_transformers(folder, prompt, result, tolerance=0.1 if dtype == torch.bfloat16 else 0.02)
 
 
 def test_overlapping_steps_survive_batching_and_preemption(start_gpu, check):

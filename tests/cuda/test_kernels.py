@@ -65,6 +65,7 @@ SHAPES = [
     {"window": 40},
     {"int8": True, "page_size": 32, "heads": 2},
     {"heads": 8, "head_dim": 128, "page_size": 48, "qk_norm": True},
+    {"heads": 2, "page_size": 32, "qk_norm": True, "newer": True, "window": 40},
     {"heads": 3, "kv_heads": 3, "head_dim": 20, "qk_norm": True, "still": 6, "scale": 0.1},
 ]
 

@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -27,9 +27,11 @@ class Case:
     head_dim: int = 16
     page_size: int = 16
     int8: bool = False
+    mixed: bool = False  # whether the first layer, which no case uses, has another shape
 
     def layout(self, dtype):
-        return PageLayout(2, self.kv_heads, self.head_dim, self.page_size, torch.int8 if self.int8 else dtype)
+        layout = PageLayout(2, self.kv_heads, self.head_dim, self.page_size, torch.int8 if self.int8 else dtype)
+        return replace(layout, kv_heads=3, head_dim=16, tail=replace(layout, layers=1)) if self.mixed else layout
 
     def forward(self, backend):
         table = backend.pack(Linear(random_tensor(TOKENS, self.width, seed=1) if self.table is None else self.table))
@@ -48,15 +50,23 @@ def attention_case(
     int8=False,
     still=0,
     scale=None,
+    newer=False,
 ):
+    """`newer` adds sinks, a norm of the values, growing scores, shared KV and layers of two shapes."""
     rope = Rope(tuple(1000 ** (-2 * k / head_dim) for k in range((head_dim - still) // 2)), magnitude=1.1)
 
     def build(backend):
-        norms = tuple(Norm(backend.place(random_tensor(head_dim, seed=seed)), 1e-3) for seed in (4, 5) if qk_norm)
-        attention = Attention(1, heads, rope, window, norms or None, scale)
-        return lambda ops, x: ops.attend(x, attention)
+        norms = tuple(
+            Norm(backend.place(random_tensor(head_dim, seed=seed)), 1e-3) for seed in (4, 5, 6)[: 2 + newer] if qk_norm
+        )
+        attention = Attention(1, heads, rope, window, norms, scale)
+        if not newer:
+            return lambda ops, x: ops.attend(x, attention)
+        attention = replace(attention, sinks=backend.place(3 * random_tensor(heads, seed=7)), growth=(0.2, 50))
+        reader = replace(attention, writes=False, head_norms=norms[:1])
+        return lambda ops, x: ops.attend(ops.attend(x, attention), reader)
 
-    return Case((heads + 2 * kv_heads) * head_dim, build, table, kv_heads, head_dim, page_size, int8)
+    return Case((heads + 2 * kv_heads) * head_dim, build, table, kv_heads, head_dim, page_size, int8, newer)
 
 
 def bind(backend, case):
@@ -69,7 +79,9 @@ def bind(backend, case):
 
 def assert_same_pages(layout, written, expected, tolerance):
     """Both [pages, page_bytes]. int8 codes may differ by one, where a value lay near a half."""
-    written, expected, size = layout.blocks(written), layout.blocks(expected), 32 * layout.head_dim
+    _, layout, _, start = layout.parts[-1]
+    written, expected = (layout.blocks(pages[:, start : start + layout.page_bytes]) for pages in (written, expected))
+    size = 32 * layout.head_dim
     if layout.is_quantised:
         assert (written[..., :size].int() - expected[..., :size].int()).abs().max() <= 1
         written, expected = (blocks[..., size:].view(torch.float32) for blocks in (written, expected))
@@ -145,13 +157,16 @@ def coded_case(name):
 def experts_case(renormalises):
     def build(backend):
         def stack(outputs, inputs, seed):
-            weights = [projection(outputs, seed + index, inputs=inputs, scale=0.1).weight for index in range(5)]
-            return backend.pack_experts([Linear(weight) for weight in weights])
+            parts = [projection(outputs, seed + index, inputs=inputs, scale=0.1) for index in range(5)]
+            return backend.pack_experts([part if renormalises else Linear(part.weight) for part in parts])
 
         router = backend.pack(projection(5, 2))
         experts = Experts(
             stack(WIDTH, WIDTH, 10), stack(WIDTH, WIDTH, 20), stack(WIDTH, WIDTH, 30), Activation(), 2, renormalises
         )
+        if renormalises:
+            clamped = Activation(slope=1.7, limit=0.8, shift=1.0)
+            experts = replace(experts, activation=clamped, scales=backend.place(random_tensor(5, seed=4)))
         return lambda ops, x: ops.add_experts(x, x, ops.linear(x, router), experts)
 
     return Case(WIDTH, build)
@@ -172,15 +187,19 @@ def adapters_case():
 
 
 def rowwise_case():
-    """The operations that only GPT-2 and Gemma use."""
+    """The operations that only a few families use."""
 
     def build(backend):
         norm = Norm(backend.place(random_tensor(WIDTH, seed=2)), 0.25, backend.place(random_tensor(WIDTH, seed=3)))
         positions = backend.pack(Linear(3 + random_tensor(8, WIDTH, seed=4)))
+        factor = backend.place(torch.tensor([0.9]))
 
         def body(ops, x):
             x = ops.add(ops.scale(x, 1.5), ops.embed_positions(positions))
-            return ops.activate(ops.normalise(x, norm), Activation("gelu", gated=False))
+            x = ops.activate(ops.normalise(ops.scale(x, factor), norm), Activation("gelu", gated=False))
+            for columns in [(range(7, 8),), (range(40, WIDTH), range(40))]:
+                x = ops.multiply(x, ops.activate(ops.take(x, columns), Activation("sigmoid", gated=False)))
+            return ops.activate(x, Activation("tanh", gated=False, slope=0.5))
 
         return body
 

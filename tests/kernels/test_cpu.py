@@ -105,6 +105,7 @@ def bind_attention(backend, **shape):
         {"window": 100},
         {"window": 300},
         {"page_size": 48, "qk_norm": True},
+        {"page_size": 32, "qk_norm": True, "newer": True, "window": 100},
         {"heads": 3, "kv_heads": 3, "head_dim": 20, "qk_norm": True, "still": 6, "scale": 0.1},
     ],
     ids=str,

@@ -23,7 +23,7 @@ def edit_config(folder, **changes):
 
 
 @pytest.mark.filterwarnings("ignore:fan_in_fan_out")
-@pytest.mark.parametrize("family", ["llama", "phi3", "gpt2", "gemma3_text"])
+@pytest.mark.parametrize("family", ["llama", "phi3", "gpt2", "gemma4_text"])
 def test_adapters_mix_in_one_batch_and_match_peft(load, tmp_path, family):
     folder = save_checkpoint(tmp_path / "model", family, **EXAMPLES[family].settings)
     some = {

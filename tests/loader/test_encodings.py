@@ -22,9 +22,10 @@ from hicache.loader.checkpoint import Checkpoint
 from hicache.loader.encodings import encoding_of
 from hicache.loader.encodings.ggml import COMPACT_TYPES
 from hicache.loader.source import Source
-from tests.checkpoints import save_checkpoint
+from tests.checkpoints import save_checkpoint, to_mxfp4
 from tests.kernels.harness import random_tensor
 from tests.loader.conftest import assert_like
+from tests.models.registry import EXAMPLES
 
 PACKED = load_file(Path(__file__).with_name("packed_by_libraries.safetensors"))
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 32}
@@ -126,6 +127,20 @@ def save_compressed(folder, scheme, seed=0):
 def test_a_compressed_tensors_model(load, tmp_path, scheme):
     expected = save_compressed(tmp_path, scheme)
     assert_like(load(tmp_path, reference=True).logits()[0], expected, tolerance=0.05)
+
+
+def test_stacked_experts_in_mxfp4(load, tmp_path):
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    expected = AutoModelForCausalLM.from_pretrained(
+        save_checkpoint(tmp_path, "gpt_oss", **EXAMPLES["gpt_oss"].settings)
+    )
+    expected.load_state_dict(
+        {name: convert_moe_packed_tensors(*pair) for name, pair in to_mxfp4(tmp_path).items()}, strict=False
+    )
+    model = load(tmp_path, reference=True)
+    assert_like(model.logits()[0], expected.float())
+    assert model.weights.decoder.modules.linears["model.layers.0.mlp.experts.2.up_proj"].form.bits == 4
 
 
 def test_quantised_weights_can_be_updated_and_read_back(load, tmp_path):

@@ -4,6 +4,7 @@ import shutil
 import pytest
 import tokenizers
 import torch
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from hicache import ConfigError, SamplingParams
@@ -20,6 +21,7 @@ from tests.checkpoints import (
     save_sentencepiece,
 )
 from tests.loader.conftest import assert_like
+from tests.loader.convert_examples import CONVERTED, FILES, LOGIT_ROWS, TEXT
 from tests.loader.gguf_files import write_gguf
 from tests.models.registry import EXAMPLES
 
@@ -49,6 +51,13 @@ def test_a_file_alone_matches_the_model_that_it_was_made_from(load, tmp_path, na
     write_gguf(folder, tmp_path / "model.gguf")
     ours, original = (load(model, reference=True).logits() for model in (tmp_path / "model.gguf", folder))
     torch.testing.assert_close(ours, original, atol=0.01, rtol=0)
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_a_file_from_the_real_converter_matches_transformers(load, name):
+    model, expected = load(CONVERTED / f"{name}.gguf", reference=True), load_file(CONVERTED / "expected.safetensors")
+    torch.testing.assert_close(model.logits()[0, -LOGIT_ROWS:].log_softmax(1), expected[name], atol=0.01, rtol=0)
+    assert model.info.tokenizer.encode(TEXT, 99) == expected[f"{name}.ids"].tolist()
 
 
 def test_a_split_quantised_model_serves_and_hits(start, load, tmp_path):

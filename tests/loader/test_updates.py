@@ -23,7 +23,7 @@ def tensors_of(folder):
     return {name: tensor.clone() for name, tensor in load_file(folder / "model.safetensors").items()}
 
 
-@pytest.mark.parametrize("family", ["llama", "mixtral", "gemma3_text", "gpt2"])
+@pytest.mark.parametrize("family", ["llama", "mixtral", "gemma4_text", "gpt2"])
 def test_an_update_equals_a_fresh_load_and_can_be_read_back(load, tmp_path, family):
     old, new = (
         save_checkpoint(tmp_path / str(seed), family, **EXAMPLES[family].settings | {"seed": seed}) for seed in (0, 1)

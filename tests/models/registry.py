@@ -13,6 +13,17 @@ LONG_ROPE = {
     "long_factor": [1.0 + index for index in range(12)],
 }
 WINDOWS = {"use_sliding_window": True, "sliding_window": 70, "max_window_layers": 1}
+GEMMA4 = {
+    "sliding_window": 70,
+    "num_hidden_layers": 5,
+    "layer_types": ["sliding_attention", "sliding_attention", "full_attention", "sliding_attention", "full_attention"],
+    "num_kv_shared_layers": 2,
+    "global_head_dim": 64,
+    "final_logit_softcapping": 3.0,
+    "hidden_size_per_layer_input": 0,
+    "vocab_size_per_layer_input": 259,
+}
+KEYS_AS_VALUES = {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "num_kv_shared_layers": 0}
 
 
 @dataclass(frozen=True)
@@ -64,5 +75,52 @@ EXAMPLES = {
         },
         transformers=">=5.0",  # for RoPE settings by kind of layer
     ),
+    "gemma4_text": Example(
+        "gemma4_text", GEMMA4 | {"hidden_size_per_layer_input": 32, "use_double_wide_mlp": True}, transformers=">=5.17"
+    ),
+    "gemma4_text with experts": Example(
+        "gemma4_text",
+        GEMMA4
+        | KEYS_AS_VALUES
+        | {"enable_moe_block": True, "num_experts": 3, "top_k_experts": 2, "moe_intermediate_size": 96},
+        transformers=">=5.17",
+    ),
+    "gemma4_unified_text": Example("gemma4_unified_text", GEMMA4 | KEYS_AS_VALUES, transformers=">=5.17"),
+    "gpt_oss": Example(
+        "gpt_oss",
+        {
+            "sliding_window": 70,
+            "intermediate_size": 96,
+            "num_local_experts": 3,
+            "num_experts_per_tok": 2,
+            "swiglu_limit": 2.0,
+            "initializer_range": 0.08,
+            "rope_parameters": {"rope_type": "yarn", "truncate": False, **SCALED},
+        },
+    ),
+    "ministral3": Example(
+        "ministral3",
+        {
+            "rope_parameters": {
+                "rope_type": "yarn",
+                "llama_4_scaling_beta": 0.1,
+                "mscale": 1.0,
+                "mscale_all_dim": 1.0,
+                **SCALED,
+            }
+        },
+    ),
     "gpt2": Example("gpt2", {"num_attention_heads": 3, "n_inner": 200}),
+}
+
+VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+# For each multimodal type, the example that is its text decoder, and the rest of its config.
+WRAPPERS = {
+    "gemma3": ("gemma3_text", {"vision_config": VISION}),
+    "gemma4": ("gemma4_text", {"vision_config": VISION | {"num_key_value_heads": 2, "position_embedding_size": 4}}),
+    "gemma4_unified": ("gemma4_unified_text", {}),
+    "mistral3": (
+        "ministral3",
+        {"vision_config": VISION | {"model_type": "pixtral", "head_dim": 8}, "tie_word_embeddings": False},
+    ),
 }

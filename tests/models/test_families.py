@@ -12,22 +12,23 @@ from hicache.config import ModelConfig
 from hicache.engine.model import ModelInfo
 from hicache.kernels.reference import ReferenceBackend
 from hicache.models.decoder import Decoder
-from hicache.models.families import FAMILIES
+from hicache.models.families import FAMILIES, MULTIMODAL
 from tests.checkpoints import assert_matches_transformers, random_tokens, save_checkpoint, save_sentencepiece
-from tests.models.registry import EXAMPLES
+from tests.models.registry import EXAMPLES, WRAPPERS
 
 PARAMS = SamplingParams(max_tokens=16, temperature=0, logprobs=5, ignore_eos=True)
 
 
-def save_example(folder, name):
+def save_example(folder, name, **settings):
     example = EXAMPLES[name]
     if transformers.__version__ not in SpecifierSet(example.transformers, prereleases=True):
         pytest.skip(f"needs Transformers {example.transformers}")
-    return save_checkpoint(folder / "model", example.model_type, **example.settings)
+    return save_checkpoint(folder / "model", example.model_type, **example.settings | settings)
 
 
 def test_every_family_has_an_example():
     assert {example.model_type for example in EXAMPLES.values()} == FAMILIES.keys()
+    assert WRAPPERS.keys() == set(MULTIMODAL)
 
 
 @pytest.mark.parametrize("name", EXAMPLES)
@@ -50,8 +51,16 @@ def test_each_family_starts_on_dummy_weights(start, tmp_path, name):
     assert len(result.token_ids) == PARAMS.max_tokens
 
 
-def test_a_turn_that_is_edited_far_behind_the_window_hits_and_equals_cold(start, tmp_path):
-    folder, history = save_example(tmp_path, "gemma3_text"), random_tokens(600, 0)
+@pytest.mark.parametrize("model_type", WRAPPERS)
+def test_the_text_decoder_of_a_multimodal_checkpoint_matches_transformers(start, tmp_path, model_type):
+    (name, rest), prompt = WRAPPERS[model_type], random_tokens(40, 0)
+    folder = save_example(tmp_path, name, multimodal=rest | {"model_type": model_type})
+    assert_matches_transformers(folder, prompt, start(folder).generate([prompt], PARAMS)[0], tolerance=0.03)
+
+
+@pytest.mark.parametrize("name", ["gemma3_text", "gemma4_text with experts"])
+def test_a_turn_that_is_edited_far_behind_the_window_hits_and_equals_cold(start, tmp_path, name):
+    folder, history = save_example(tmp_path, name), random_tokens(600, 0)
     edited = history[:208] + random_tokens(30, 1)
     with start(folder) as engine:
         engine.generate([history], PARAMS)
@@ -84,8 +93,7 @@ def test_a_folder_with_only_a_sentencepiece_model_loads(tmp_path):
     ("settings", "cause"),
     [
         ({"model_type": "gemma"}, "'gemma' is not supported; these are: .*llama"),
-        ({"rope_parameters": {"rope_type": "proportional", "rope_theta": 10000.0}}, "'proportional'"),
-        ({"model_type": "gemma3_text", "final_logit_softcapping": 30.0}, "final_logit_softcapping"),
+        ({"model_type": "gemma3_text", "attn_logit_softcapping": 30.0}, "attn_logit_softcapping"),
         ({"hidden_act": "gelu"}, "'gelu'"),
     ],
 )
@@ -97,11 +105,11 @@ def test_what_we_lack_is_refused_by_name(start, tmp_path, settings, cause):
 @pytest.mark.parametrize(("name", "parameters"), [("Llama-3.1-8B", 8_030_261_248), ("Qwen3-0.6B", 596_049_920)])
 def test_built_in_shapes_have_the_published_sizes(name, parameters):
     spec = ModelInfo.load(ModelConfig(model=name, load_format="dummy")).spec
-    tensors = Mock(has=lambda _: False, vector=lambda _m, _k, size: torch.empty(size))
+    tensors = Mock(has=lambda _: False, vector=lambda _m, _k, shape: torch.empty(shape))
     tensors.weight = lambda _m, shape, _t: torch.empty(shape, device="meta")
     modules = Decoder(spec, tensors, ReferenceBackend()).modules
     sizes = [math.prod(placed.module.shape) for placed in modules.linears.values()]
-    assert sum(sizes) + sum(len(module.norm.weight) for module in modules.norms.values()) == parameters
+    assert sum(sizes) + sum(len(vector.placed) for vector in modules.vectors) == parameters
 
 
 @pytest.mark.parametrize("missing", [None, "model.embed_tokens.weight"])

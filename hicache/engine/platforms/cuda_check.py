@@ -44,13 +44,14 @@ def _worst_error(
     device: CudaDevice, backend: CudaBackend, spec: ModelSpec, layout: PageLayout, watchers: Executor
 ) -> float:
     """Prefill, a round trip through the host, and decode, on a small layer of each kind that the model has."""
-    windows = tuple(dict.fromkeys(spec.windows))
+    windows, shared = tuple(dict.fromkeys(spec.windows)), min(spec.shared_kv_layers, 1)
     experts = spec.experts and replace(spec.experts, count=2, active=2, mlp_size=_SMALL, dense_layers=())
     spec = replace(spec, vocab_size=_SMALL, hidden_size=_SMALL, mlp_size=_SMALL, experts=experts)
     spec = replace(
-        spec, layers=len(windows) or 1, windows=windows, learned_positions=spec.learned_positions and _TOKENS
+        spec, layers=(len(windows) or 1) + shared, windows=windows + windows[:shared], shared_kv_layers=shared
     )
-    layout = replace(layout, layers=spec.layers)
+    spec = replace(spec, learned_positions=spec.learned_positions and _TOKENS, shared_mlp_size=None)
+    layout = spec.page_layout(layout.page_size, layout.dtype)
     limits, count = StepLimits(_TOKENS, 2, _TOKENS), ceil_div(_TOKENS, layout.page_size)
     tensors = DummyCheckpoint(backend.kv_dtype, torch.device("cpu"), "CPU")
 

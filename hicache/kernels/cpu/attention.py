@@ -5,6 +5,8 @@ partials are folded first to last. Whether one task folds them as it goes or `at
 those of many tasks, the operations and their order are the same, and so are the bits.
 """
 
+import math
+
 import numpy as np
 
 from hicache.kernels.cpu.pointers import Pointer, as_floats, is_int8, prefetch, stack_floats, subroutine
@@ -213,6 +215,8 @@ def attention_merge(
     slot_stride: int,
     out: Pointer,
     out_stride: int,
+    has_sinks: int,
+    sinks: Pointer,
 ) -> None:
     """A task folds the slots of one head of one row, and normalises the result."""
     for task in range(first_task, end_task):
@@ -220,6 +224,8 @@ def attention_merge(
         state = slots + (row_slots[row] * heads + head) * slot_stride
         for slot in range(row_slots[row] + 1, row_slots[row + 1]):
             _fold(state, slots + (slot * heads + head) * slot_stride, head_dim, False)
+        if has_sinks:
+            state[_TOTAL] += math.exp(sinks[head] - state[_PEAK] * math.log(2))
         target, scale = out + (row * out_stride + head * head_dim), np.float32(1) / state[_TOTAL]
         for k in range(head_dim):
             target[k] = state[PARTIAL_VALUES + k] * scale

@@ -22,18 +22,21 @@ class Batch:
     def __init__(self, layout: PageLayout, limits: StepLimits) -> None:
         self._page_size = layout.page_size
         self._page_elements = layout.page_bytes // layout.dtype.itemsize
-        self._block_offsets = np.arange(0, layout.layer_elements, layout.block_elements)
+        self._block_offsets = np.outer(
+            [part.layout.block_elements for part in layout.parts], range(layout.page_size // BLOCK_TOKENS)
+        )
         self.max_slots = limits.tokens + _SPLIT_SLOTS
-        table_blocks = ceil_div(limits.context_tokens, layout.page_size) * len(self._block_offsets)
+        table_blocks = ceil_div(limits.context_tokens, layout.page_size) * self._block_offsets.shape[1]
 
         self.extents = np.zeros(4, np.int64)
-        self.tokens, self.positions, self.row_blocks, self.overflowed = np.zeros((4, limits.tokens), np.int64)
+        self.tokens, self.positions, self.overflowed = np.zeros((3, limits.tokens), np.int64)
         self.row_slots = np.zeros(limits.tokens + 1, np.int64)
         self.output_rows = np.zeros(limits.logit_rows, np.int64)
         self.items = np.zeros((self.max_slots, ITEM_WORDS), np.int64)
         self.adapter_runs = np.zeros((limits.tokens, RUN_WORDS), np.int64)
-        # Where each block starts in the pool. Prefetching reads one segment past the end.
-        self.tables = np.zeros(limits.sequences * table_blocks + SEGMENT_BLOCKS, np.int64)
+        # Where each block starts in the pool, for each part of the layout. Prefetching reads one segment past the end.
+        self.tables = np.zeros((len(layout.parts), limits.sequences * table_blocks + SEGMENT_BLOCKS), np.int64)
+        self.row_blocks = np.zeros((len(layout.parts), limits.tokens), np.int64)
 
     def fill(self, spans: Sequence[Span]) -> list[slice]:
         """Returns the rows of each span."""
@@ -62,13 +65,13 @@ class Batch:
         table_starts = [0]
         for span, span_rows in zip(spans, rows, strict=True):
             pages = np.array(span.pages[: ceil_div(span.end, self._page_size)])
-            table = (pages[:, None] * self._page_elements + self._block_offsets).ravel()
-            self.tables[table_starts[-1] : table_starts[-1] + len(table)] = table
-            table_starts.append(table_starts[-1] + len(table))
+            table = (pages[:, None] * self._page_elements + self._block_offsets[:, None]).reshape(len(self.tables), -1)
+            table_starts.append(table_starts[-1] + table.shape[1])
+            self.tables[:, table_starts[-2] : table_starts[-1]] = table
             positions = np.arange(span.start, span.end)
             self.tokens[span_rows] = span.tokens
             self.positions[span_rows] = positions
-            self.row_blocks[span_rows] = table[positions // BLOCK_TOKENS]
+            self.row_blocks[:, span_rows] = table[:, positions // BLOCK_TOKENS]
         return table_starts[:-1]
 
     def _plan_attention(self, spans: list[Span], rows: list[slice], table_starts: list[int]) -> list[list[int]]:
@@ -101,6 +104,6 @@ class Batch:
         return items
 
     def _common_segments(self, left_table: int, right_table: int, limit: int) -> int:
-        left, right = (self.tables[start : start + limit * SEGMENT_BLOCKS] for start in (left_table, right_table))
+        left, right = (self.tables[0, start : start + limit * SEGMENT_BLOCKS] for start in (left_table, right_table))
         differences = np.flatnonzero(left != right)
         return int(differences[0]) // SEGMENT_BLOCKS if len(differences) else limit

@@ -18,6 +18,7 @@ def choose_experts(
     experts: int,
     active: int,
     renormalises: int,
+    scales: Pointer,
     choices: Pointer,
     shares: Pointer,
 ) -> None:
@@ -37,7 +38,7 @@ def choose_experts(
         for expert in range(0 if renormalises else experts):
             total += math.exp(own[expert] - peak)
         for choice in range(first, first + active):
-            shares[choice] /= total
+            shares[choice] = shares[choice] / total * scales[choices[choice]]
 
 
 def sort_choices(

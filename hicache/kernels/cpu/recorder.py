@@ -4,6 +4,7 @@ import functools
 import weakref
 from collections import defaultdict
 from dataclasses import dataclass
+from itertools import chain
 
 import numpy as np
 import torch
@@ -64,9 +65,18 @@ class Recorder:
     def embed_positions(self, table: PackedMatrix) -> Rows:
         return self._look_up(self._batch.positions, table)
 
-    def scale(self, x: Rows, factor: float) -> Rows:
-        self._record(rowwise.scale_rows, x.grid, x.memory, x.stride, torch.tensor([factor]))
+    def scale(self, x: Rows, factor: float | torch.Tensor) -> Rows:
+        self._record(rowwise.scale_rows, x.grid, x.memory, x.stride, torch.as_tensor(factor, dtype=torch.float32))
         return x
+
+    def multiply(self, x: Rows, factors: Rows) -> Rows:
+        self._record(
+            rowwise.multiply_rows, x.grid, x.memory, x.stride, factors.memory, factors.stride, factors.width == 1
+        )
+        return x
+
+    def take(self, x: Rows, columns: tuple[range, ...]) -> Rows:
+        return self._gather(x, torch.tensor(list(chain(*columns))))
 
     def add(self, residual: Rows, x: Rows) -> Rows:
         self._record(rowwise.add_rows, x.grid, x.memory, x.stride, residual.memory)
@@ -87,7 +97,8 @@ class Recorder:
     def activate(self, x: Rows, activation: Activation) -> Rows:
         out = self._like(x, x.width // 2 if activation.gated else x.width)
         shape = (out.width, out.width * activation.gated, out.memory, out.stride)
-        self._record(rowwise.activate, x.grid, x.memory, x.stride, torch.tensor(activation.coefficients), *shape)
+        constants = torch.tensor([*activation.coefficients, activation.limit or torch.inf, activation.shift])
+        self._record(rowwise.activate, x.grid, x.memory, x.stride, constants, *shape)
         return out
 
     def add_experts(self, residual: Rows, x: Rows, scores: Rows, experts: Experts[PackedMatrix]) -> Rows:
@@ -97,7 +108,8 @@ class Recorder:
         most_runs = count + len(routed.memory) // run_rows
         slots, slot_rows = torch.zeros(2, len(routed.memory), dtype=torch.int64)
         shares, runs = torch.zeros(len(slots)), np.zeros((most_runs, matmul.RUN_WORDS), np.int64)
-        choice = (count, active, experts.renormalises, slots, shares)
+        scales = torch.ones(count) if experts.scales is None else experts.scales
+        choice = (count, active, experts.renormalises, scales, slots, shares)
         self._record(expert_kernels.choose_experts, x.grid, scores.memory, scores.stride, *choice)
         order = (count, active, slots, np.zeros(count, np.int64), slot_rows, runs, run_rows, most_runs)
         self._record(expert_kernels.sort_choices, Grid(x.axis, most=1), *order)
@@ -118,32 +130,40 @@ class Recorder:
         return residual
 
     def attend(self, qkv: Rows, attention: Attention) -> Rows:
-        batch, layout, heads = self._batch, self._layout, attention.heads
+        batch, heads, (part, layout, first_layer, start_bytes) = (
+            self._batch,
+            attention.heads,
+            self._layout.part_of(attention.layer),
+        )
         shape = (layout.kv_heads, Fixed(heads // layout.kv_heads), Fixed(layout.head_dim))
-        kv = (self._kv[attention.layer * layout.layer_elements :], layout.slice_bytes // layout.dtype.itemsize)
+        start = start_bytes // layout.dtype.itemsize + (attention.layer - first_layer) * layout.layer_elements
+        kv = (self._kv[start:], layout.slice_bytes // layout.dtype.itemsize)
         slot_stride = attention_kernels.PARTIAL_VALUES + round_up(layout.head_dim, LANES)
         slots = self._allocate(ITEM_AXIS, heads * slot_stride)
         queries, out = (self._allocate(TOKEN_AXIS, heads * layout.head_dim) for _ in range(2))
         norms = attention.head_norms
-        constants = torch.tensor([attention.exponent_scale(layout.head_dim), norms[0].epsilon if norms else 0.0])
+        constants = torch.tensor(
+            [attention.exponent_scale(layout.head_dim), norms[0].epsilon if norms else 0.0, *attention.growth]
+        )
         self._record(
             rowwise.rope,
             Grid(TOKEN_AXIS),
             *(qkv.memory, qkv.stride, batch.positions, self._rotations(attention.rope)),
-            *(len(attention.rope.frequencies), constants, bool(norms)),
-            *((norms[0].weight, norms[1].weight) if norms else (_NOTHING, _NOTHING)),
-            *(*shape, queries.memory, *kv, batch.row_blocks, batch.overflowed),
+            *(len(attention.rope.frequencies), constants, len(norms)),
+            *[*(norm.weight for norm in norms), _NOTHING, _NOTHING, _NOTHING][:3],
+            *(attention.writes, *shape, queries.memory, *kv, batch.row_blocks[part], batch.overflowed),
         )
         self._record(
             attention_kernels.attention,
             Grid(ITEM_AXIS, parts=layout.kv_heads),
-            *(batch.items, batch.extents[TOKEN_AXIS:], batch.positions, batch.row_slots, batch.tables),
+            *(batch.items, batch.extents[TOKEN_AXIS:], batch.positions, batch.row_slots, batch.tables[part]),
             *(*shape, queries.memory, *kv, slots.memory, slot_stride, attention.window or _NO_WINDOW),
         )
         self._record(
             attention_kernels.attention_merge,
             Grid(TOKEN_AXIS, parts=heads),
             *(batch.row_slots, heads, layout.head_dim, slots.memory, slot_stride, out.memory, out.stride),
+            *((False, _NOTHING) if attention.sinks is None else (True, attention.sinks)),
         )
         return out
 
@@ -160,13 +180,15 @@ class Recorder:
         self._record(matmul.embed, out.grid, indices, table.segments[0].form, table.table, out.memory, out.stride)
         return out
 
+    def _gather(self, x: Rows, columns: torch.Tensor) -> Rows:
+        out = self._like(x, len(columns))
+        self._record(rowwise.gather_columns, x.grid, x.memory, x.stride, out.width, columns, out.memory, out.stride)
+        return out
+
     def _multiply(self, x: Rows, matrix: PackedMatrix, out: Rows, accumulates: bool) -> Rows:
         # A segment's last panel may run over into the next segment's columns, which are written later.
         for segment, table in zip(matrix.segments, matrix.table, strict=True):
-            inputs, panels = x, len(segment.weights)
-            if segment.order is not None:
-                inputs = self._like(x, x.width)
-                self._record(rowwise.gather_columns, x.grid, x.memory, x.stride, x.width, segment.order, inputs.memory)
+            inputs, panels = x if segment.order is None else self._gather(x, segment.order), len(segment.weights)
             is_integer = isinstance(segment.form, CodeFormat) and segment.form.is_integer
             rows = matmul.group_rows(x.width * (3 if is_integer else 4))
             self._record(

@@ -4,9 +4,10 @@ import math
 
 import numpy as np
 
-from hicache.kernels.cpu.pointers import Pointer, as_floats, is_int8, stack_floats, subroutine
+from hicache.kernels.cpu.pointers import Pointer, as_floats, inlined, is_int8, stack_floats, subroutine
 from hicache.kernels.cpu.simd import (
     LANES,
+    Floats,
     exp2,
     fma,
     keep_first,
@@ -14,6 +15,7 @@ from hicache.kernels.cpu.simd import (
     load,
     load_tile,
     maximum,
+    minimum,
     store,
     store_tile,
     zeros,
@@ -76,6 +78,11 @@ def layer_norm(
             target[k] += bias[k]
 
 
+@inlined
+def times_sigmoid(factors: Floats, x: Floats) -> Floats:
+    return factors / (1.0 + exp2(maximum(x, -80.0) * -_LOG2_E))
+
+
 def activate(
     first_row: int,
     end_row: int,
@@ -88,15 +95,16 @@ def activate(
     out: Pointer,
     out_stride: int,
 ) -> None:
-    """`factor_column` is 0 unless the activation is gated."""
-    linear, cubic = coefficients[0], coefficients[1]
+    """`coefficients` is an `Activation`'s, then its limit and shift. `factor_column` is 0 unless it is gated."""
+    p, q, a, b, r = coefficients[0], coefficients[1], coefficients[2], coefficients[3], coefficients[4]
+    limit, shift = coefficients[5], coefficients[6]
     for row in range(first_row, end_row):
         for k in range(0, width, LANES):
-            values = load(x + (row * stride + k))
-            exponent = values * fma(values * cubic, values, linear)
-            values = values / (1.0 + exp2(maximum(exponent, -80.0) * -_LOG2_E))
+            values = minimum(limit, load(x + (row * stride + k)))
+            values = times_sigmoid(fma(values, q, p), values * fma(values * b, values, a)) + r
             if factor_column:
-                values = values * load(x + (row * stride + factor_column + k))
+                factors = load(x + (row * stride + factor_column + k))
+                values = values * (maximum(-limit, minimum(limit, factors)) + shift)
             store(out + (row * out_stride + k), values)
 
 
@@ -105,17 +113,42 @@ def scale_rows(first_row: int, end_row: int, _rows: int, x: Pointer, stride: int
         store(x + k, load(x + k) * factor[0])
 
 
+def multiply_rows(
+    first_row: int,
+    end_row: int,
+    _rows: int,
+    x: Pointer,
+    stride: int,
+    factors: Pointer,
+    factor_stride: int,
+    broadcasts: int,
+) -> None:
+    for row in range(first_row, end_row):
+        own = factors + row * factor_stride
+        for k in range(0, stride, LANES):
+            target = x + (row * stride + k)
+            store(target, load(target) * own[0] if broadcasts else load(target) * load(own + k))
+
+
 def add_rows(first_row: int, end_row: int, _rows: int, x: Pointer, stride: int, residual: Pointer) -> None:
     for k in range(first_row * stride, end_row * stride, LANES):
         store(residual + k, load(residual + k) + load(x + k))
 
 
 def gather_columns(
-    first_row: int, end_row: int, _rows: int, x: Pointer, stride: int, width: int, sources: Pointer, out: Pointer
+    first_row: int,
+    end_row: int,
+    _rows: int,
+    x: Pointer,
+    stride: int,
+    width: int,
+    sources: Pointer,
+    out: Pointer,
+    out_stride: int,
 ) -> None:
     for row in range(first_row, end_row):
         for k in range(width):
-            out[row * stride + k] = x[row * stride + sources[k]]
+            out[row * out_stride + k] = x[row * stride + sources[k]]
 
 
 def gather_rows(
@@ -124,6 +157,14 @@ def gather_rows(
     for row in range(first_row, end_row):
         for k in range(0, stride, LANES):
             store(out + (row * stride + k), load(x + (sources[row] * stride + k)))
+
+
+@inlined
+def _normalised_if(wanted: bool, x: Pointer, width: int, weight: Pointer, epsilon: float, out: Pointer) -> Pointer:
+    if not wanted:
+        return x
+    _normalise(x, width, weight, epsilon, out)
+    return out
 
 
 @subroutine
@@ -161,9 +202,11 @@ def rope(
     rotations: Pointer,
     pairs: int,
     constants: Pointer,
-    has_norms: int,
+    norm_count: int,
     query_norm: Pointer,
     key_norm: Pointer,
+    value_norm: Pointer,
+    writes: int,
     kv_heads: int,
     group: int,
     head_dim: int,
@@ -175,29 +218,36 @@ def rope(
 ) -> None:
     """Write K and V to their pages, and queries to [kv_heads, rows, group, head_dim].
 
-    `constants` is the queries' scale, which makes attention's scores exponents of 2, and the norms' epsilon.
+    `constants` is the queries' scale, which makes attention's scores exponents of 2, the norms' epsilon,
+    and the scores' growth with its period.
     """
-    key, normalised = stack_floats(MAX_HEAD_DIM), stack_floats(MAX_HEAD_DIM)
-    scale, epsilon = constants[0], constants[1]
+    key, scratch, epsilon = stack_floats(MAX_HEAD_DIM), stack_floats(MAX_HEAD_DIM), constants[1]
     for row in range(first_row, end_row):
         heads = qkv + row * qkv_stride
         rotation, token = rotations + positions[row] * 2 * pairs, positions[row] % BLOCK_TOKENS
+        scale = np.float32(constants[0] * (1 + constants[2] * math.log1p(positions[row] // int(constants[3]))))
         for kv_head in range(kv_heads):
             for member in range(group):
                 query = queries + ((kv_head * rows + row) * group + member) * head_dim
-                raw_query = heads + (kv_head * group + member) * head_dim
-                if has_norms:
-                    _normalise(raw_query, head_dim, query_norm, epsilon, normalised)
-                _rotate(normalised if has_norms else raw_query, head_dim, rotation, pairs, query)
+                raw = heads + (kv_head * group + member) * head_dim
+                raw = _normalised_if(norm_count > 0, raw, head_dim, query_norm, epsilon, scratch)
+                _rotate(raw, head_dim, rotation, pairs, query)
                 for k in range(head_dim):
                     query[k] *= scale
-            raw_key = heads + (kv_heads * group + kv_head) * head_dim
-            if has_norms:
-                _normalise(raw_key, head_dim, key_norm, epsilon, normalised)
-            _rotate(normalised if has_norms else raw_key, head_dim, rotation, pairs, key)
+            if not writes:
+                continue
+            raw = heads + (kv_heads * group + kv_head) * head_dim
+            _rotate(
+                _normalised_if(norm_count > 1, raw, head_dim, key_norm, epsilon, scratch),
+                head_dim,
+                rotation,
+                pairs,
+                key,
+            )
+            value = _normalised_if(norm_count > 2, raw + kv_heads * head_dim, head_dim, value_norm, epsilon, scratch)
             block = kv + (row_blocks[row] + kv_head * head_stride)
-            raw_value, scales = raw_key + kv_heads * head_dim, as_floats(block + 2 * BLOCK_TOKENS * head_dim) + token
+            scales = as_floats(block + 2 * BLOCK_TOKENS * head_dim) + token
             finite = _write(key, head_dim, block + token, BLOCK_TOKENS, scales)
-            finite &= _write(raw_value, head_dim, block + (BLOCK_TOKENS + token) * head_dim, 1, scales + BLOCK_TOKENS)
+            finite &= _write(value, head_dim, block + (BLOCK_TOKENS + token) * head_dim, 1, scales + BLOCK_TOKENS)
             if not finite:
                 overflowed[row] = 1

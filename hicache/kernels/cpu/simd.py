@@ -264,6 +264,12 @@ def maximum(_: Any, a: Any, b: Any) -> Lowering:
 
 
 @intrinsic
+def minimum(_: Any, a: Any, b: Any) -> Lowering:
+    """Like `maximum`, it gives `b` if either is NaN."""
+    return _map_rows(lambda builder, x, y: builder.select(builder.fcmp_ordered("<", x, y), x, y), a, b)
+
+
+@intrinsic
 def rounded(_: Any, x: Any) -> Lowering:
     return _map_rows(_round, x)
 

@@ -4,6 +4,7 @@ A program takes a tile of one span's rows and all the query heads of one KV head
 read K and V once. Where that leaves the GPU idle, the context is split among programs too.
 """
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -17,7 +18,7 @@ from hicache.layout import PageLayout
 MAX_SPLITS = 32
 
 _PROGRAMS_PER_MULTIPROCESSOR = 2
-_TILE_TOKENS = 64
+_LOG2_E = tl.constexpr(math.log2(math.e))
 
 
 @dataclass(frozen=True)
@@ -29,11 +30,16 @@ class Tiling:
 
     @staticmethod
     def for_prefill(group: int, head_dim: int) -> "Tiling":
-        return Tiling(max((128 if head_dim <= 128 else 64) // group, 1), group)
+        return Tiling(max(_by_head_dim(head_dim, 128, 64, 16) // group, 1), group)
 
     @property
     def queries(self) -> int:
         return max(triton.next_power_of_2(self.rows * self.group), 16)  # the least that `tl.dot` takes
+
+
+def _by_head_dim(head_dim: int, narrow: int, wide: int, widest: int) -> int:
+    """Tiles shrink as heads grow, to fit in shared memory."""
+    return narrow if head_dim <= 128 else wide if head_dim <= 256 else widest
 
 
 def attend(
@@ -61,11 +67,12 @@ def attend(
         log_totals = qkv.new_empty(len(items), kv_heads, splits, tiling.queries, dtype=torch.float32)
         partials = log_totals.new_empty(*log_totals.shape, block_dim)
     _attend[(kv_heads, len(items), splits)](
-        *(qkv, kv, scales_view(kv), items, tables, out, partials, log_totals),
-        **shape | shape_constants(layout),
+        *(qkv, kv, scales_view(kv), items, tables, out, partials, log_totals, attention.sinks),
+        **shape | shape_constants(layout, kv),
+        ROW_STRIDE=qkv.stride(0),
         SCALE=attention.exponent_scale(head_dim),
         WINDOW=attention.window or 0,
-        BLOCK_TOKENS=_TILE_TOKENS if head_dim <= 128 else _TILE_TOKENS // 2,
+        BLOCK_TOKENS=_by_head_dim(head_dim, 64, 32, 16),
         num_warps=8 if tiling.queries >= 128 else 4,
         num_stages=3,
     )
@@ -84,6 +91,8 @@ def _attend(
     out: tl.tensor,
     partials: tl.tensor,
     log_totals: tl.tensor,
+    sinks: tl.tensor,
+    ROW_STRIDE: tl.constexpr,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     HEAD_DIM: tl.constexpr,
@@ -91,6 +100,7 @@ def _attend(
     BLOCK_DIM: tl.constexpr,
     SCALE: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
+    PAGE_STRIDE: tl.constexpr,
     HEAD_STRIDE: tl.constexpr,
     WINDOW: tl.constexpr,
     BLOCK_TOKENS: tl.constexpr,
@@ -103,7 +113,7 @@ def _attend(
     rows, heads = (first_row + queries // GROUP).to(tl.int64), kv_head * GROUP + queries % GROUP
     is_query = queries < row_count * GROUP
     inside = is_query[:, None] & (dims < HEAD_DIM)
-    query = tl.load(qkv + ((rows * (GROUP + 2) * KV_HEADS + heads) * HEAD_DIM)[:, None] + dims, inside, 0.0)
+    query = tl.load(qkv + (rows * ROW_STRIDE + heads * HEAD_DIM)[:, None] + dims, inside, 0.0)
     positions = first_position + queries // GROUP
 
     # This program's share of the context, in whole tiles.
@@ -120,12 +130,15 @@ def _attend(
     peak = tl.full([BLOCK_QUERIES], float("-inf"), tl.float32)
     total = tl.zeros([BLOCK_QUERIES], tl.float32)
     mixed = tl.zeros([BLOCK_QUERIES, BLOCK_DIM], tl.float32)
+    if sinks is not None:  # the first split starts with the sink, which has a weight and no value
+        peak = tl.where(split == 0, tl.load(sinks + heads) * _LOG2_E, peak)
+        total = tl.where(split == 0, 1.0, total)
     for MASKED in tl.static_range(2):
         for tile in range(masked_start if MASKED else start, end if MASKED else masked_start, BLOCK_TOKENS):
             tokens = tile + tl.arange(0, BLOCK_TOKENS)
             exists = tokens < end if MASKED else tl.full([BLOCK_TOKENS], True, tl.int1)
             pages = tl.load(table + tokens // PAGE_SIZE, exists, 0).to(tl.int64)
-            head = (pages * KV_HEADS + kv_head) * HEAD_STRIDE
+            head = pages * PAGE_STRIDE + kv_head * HEAD_STRIDE
             keys = kv + (head + tokens % PAGE_SIZE * HEAD_DIM)[:, None] + dims
             readable = exists[:, None] & (dims < HEAD_DIM)
             scores = tl.dot(query, tl.trans(tl.load(keys, readable, 0).to(query.dtype))) * SCALE

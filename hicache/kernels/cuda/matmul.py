@@ -27,6 +27,7 @@ def multiply(
     runs: torch.Tensor | None = None,
     run_rows: int = RUN_ROWS,
     accumulates: bool = False,
+    has_bias: bool = False,
 ) -> None:
     """`runs` is [runs, 4]: first row, row count and row of the table. Without it, all rows take the first."""
     if runs is None:
@@ -35,6 +36,7 @@ def multiply(
         *(x, x.stride(0), table, runs, len(x), out, out.stride(0)),
         **_format_arguments(form, x.device),
         ACCUMULATES=accumulates,
+        HAS_BIAS=has_bias,
         BLOCK_ROWS=run_rows,
     )
 
@@ -99,6 +101,7 @@ def _multiply(
     levels: tl.tensor,
     FORMAT: tl.constexpr,
     ACCUMULATES: tl.constexpr,
+    HAS_BIAS: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
 ) -> None:
     rows, panel = tl.arange(0, BLOCK_ROWS)[:, None].to(tl.int64), tl.program_id(1)
@@ -125,6 +128,8 @@ def _multiply(
         activations = tl.load(x + rows * x_stride + k[None, :], is_row & (k[None, :] < inputs), 0.0)
         total = tl.dot(activations, weights.to(dtype), total)
     target, inside = out + rows * out_stride + columns, is_row & (columns < outputs)
+    if HAS_BIAS:
+        total += tl.load(tl.load(table + 1).to(tl.pointer_type(dtype)) + columns, columns < outputs, 0.0).to(tl.float32)
     if ACCUMULATES:
         total += tl.load(target, inside, 0.0).to(tl.float32)
     tl.store(target, total, inside)

@@ -1,7 +1,9 @@
 """`Ops` that launch GPU kernels. No shape depends on a value on the GPU, so graphs can record them."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain
 
 import torch
 from torch.nn import functional
@@ -11,8 +13,9 @@ from hicache.kernels.cuda import matmul, rowwise
 from hicache.kernels.cuda.attention import Tiling
 from hicache.kernels.cuda.batch import Batch, Shape
 from hicache.kernels.cuda.device import CudaDevice, Event
+from hicache.kernels.cuda.pages import part_view
 from hicache.kernels.forms import CodeFormat
-from hicache.kernels.interface import MAX_MATRIX_RANK, Activation, Attention, Experts, Norm, Rope, StepLimits
+from hicache.kernels.interface import MAX_MATRIX_RANK, Activation, Attention, Experts, Norm, StepLimits
 from hicache.kernels.packed import PackedMatrix, Segment
 from hicache.layout import PageLayout
 
@@ -28,6 +31,7 @@ class StepState:
     ) -> None:
         self.layout = layout
         self.pool = pool
+        self.kv_layers = [layer for part in layout.parts for layer in part_view(pool, layout, part)]
         self.dtype = dtype
         self.multiprocessors = device.multiprocessors
         self.batch = Batch(device, layout.page_size, limits)
@@ -35,13 +39,9 @@ class StepState:
         self.overflowed = torch.zeros_like(self.drawn)
         self.states = torch.empty(max(limits.tokens, limits.sequences), 0)  # the first pass gives it its width
         self.prefill_rows = 1 << 30  # the most rows of an item that every layer's tile can take
-        self._context_tokens = limits.context_tokens
-        self._rotations: dict[Rope, torch.Tensor] = {}
-
-    def rotations(self, rope: Rope) -> torch.Tensor:
-        if rope not in self._rotations:
-            self._rotations[rope] = rope.rotations(self._context_tokens).to(self.pool.device)
-        return self._rotations[rope]
+        # The first pass uploads these constants, since a graph cannot.
+        self.rotations = functools.cache(lambda rope: rope.rotations(limits.context_tokens).to(pool.device))
+        self.indices = functools.cache(lambda columns: torch.tensor(list(chain(*columns)), device=pool.device))
 
 
 @dataclass(frozen=True)
@@ -58,8 +58,14 @@ class CudaOps:
     def embed_positions(self, table: PackedMatrix) -> torch.Tensor:
         return self._look_up(self.state.batch.rows[: self.shape.rows, 1].contiguous(), table.segments[0])
 
-    def scale(self, x: torch.Tensor, factor: float) -> torch.Tensor:
+    def scale(self, x: torch.Tensor, factor: float | torch.Tensor) -> torch.Tensor:
         return x.mul_(factor)
+
+    def multiply(self, x: torch.Tensor, factors: torch.Tensor) -> torch.Tensor:
+        return x.mul_(factors)
+
+    def take(self, x: torch.Tensor, columns: tuple[range, ...]) -> torch.Tensor:
+        return x.index_select(1, self.state.indices(columns))
 
     def add(self, residual: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
         return residual.add_(x)
@@ -82,27 +88,32 @@ class CudaOps:
         shares, chosen = scores.float().softmax(1).topk(experts.active)
         if experts.renormalises:
             shares /= shares.sum(1, keepdim=True)
+        if experts.scales is not None:
+            shares *= experts.scales[chosen]
         slot_experts, slot_choices = chosen.flatten().sort()
         run_rows = matmul.RUN_ROWS * (1 if len(slot_experts) < matmul.RUN_ROWS * scores.shape[1] else 4)
         runs = _expert_runs(slot_experts, scores.shape[1], run_rows)
         routed = x.index_select(0, slot_choices // experts.active)
         gate_up = x.new_empty(len(routed), 2 * experts.down.inputs)
+
+        def multiply(inputs: torch.Tensor, stack: PackedMatrix, out: torch.Tensor) -> None:
+            first = stack.segments[0]
+            matmul.multiply(inputs, first.form, stack.table, out, runs, run_rows, has_bias=first.bias is not None)
+
         for stack, out in zip((experts.gate, experts.up), gate_up.chunk(2, 1), strict=True):
-            matmul.multiply(routed, stack.segments[0].form, stack.table, out, runs, run_rows)
-        activated = self.activate(gate_up, experts.activation)
-        matmul.multiply(activated, experts.down.segments[0].form, experts.down.table, routed, runs, run_rows)
+            multiply(routed, stack, out)
+        multiply(self.activate(gate_up, experts.activation), experts.down, routed)
         results = torch.empty_like(routed).index_copy_(0, slot_choices, routed).unflatten(0, shares.shape)
         return residual.add_(torch.bmm(shares[:, None].to(x.dtype), results)[:, 0])
 
     def attend(self, qkv: torch.Tensor, attention: Attention) -> torch.Tensor:
-        state, batch, kv = self.state, self.state.batch, self.state.pool[attention.layer]
+        state, batch, kv = self.state, self.state.batch, self.state.kv_layers[attention.layer]
+        layout = state.layout.part_of(attention.layer).layout
         if self.layer_loads:
             self.layer_loads[attention.layer].wait()
-        rowwise.rope(
-            qkv, kv, state.layout, batch.rows, state.rotations(attention.rope), attention.head_norms, state.overflowed
-        )
+        rowwise.rope(qkv, kv, layout, batch.rows, state.rotations(attention.rope), attention, state.overflowed)
 
-        group, head_dim = attention.heads // state.layout.kv_heads, state.layout.head_dim
+        group, head_dim = attention.heads // layout.kv_heads, layout.head_dim
         prefill = Tiling.for_prefill(group, head_dim)
         state.prefill_rows = min(state.prefill_rows, prefill.rows)
         out = qkv.new_empty(len(qkv), attention.heads * head_dim)
@@ -112,7 +123,7 @@ class CudaOps:
         ]:
             if len(items):
                 attention_kernels.attend(
-                    qkv, kv, state.layout, items, batch.tables, out, tiling, attention, state.multiprocessors
+                    qkv, kv, layout, items, batch.tables, out, tiling, attention, state.multiprocessors
                 )
         return out
 

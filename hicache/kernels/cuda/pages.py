@@ -4,27 +4,48 @@ The kernel addresses pinned host memory directly. One launch moves any number of
 pages, where the copy engine would need a call for each piece of each.
 """
 
+import math
+
 import torch
 import triton
 import triton.language as tl
 
-from hicache.layout import BLOCK_TOKENS, PageLayout
+from hicache.layout import BLOCK_TOKENS, PageLayout, PagePart
 
 _PROGRAMS = 48  # enough requests in flight to fill PCIe, and few enough to leave room for the step
 
 
 def allocate_pool(layout: PageLayout, capacity: int, device: torch.device) -> torch.Tensor:
-    """[layers, pages, kv_heads], each keys and values [page_size, head_dim], and for int8 their scales."""
+    """[layers, pages, kv_heads], each keys and values [page_size, head_dim], and for int8 their scales.
+
+    Layers of two shapes do not stack, so they are [1, pages], each as large as a page of the host's.
+    """
     shape = (layout.layers, capacity, layout.kv_heads, layout.layer_elements)
-    return torch.empty(shape, dtype=layout.dtype, device=device)
+    return torch.empty(
+        (1, capacity, layout.page_bytes // layout.dtype.itemsize) if layout.tail else shape,
+        dtype=layout.dtype,
+        device=device,
+    )
 
 
-def shape_constants(layout: PageLayout) -> dict[str, int]:
-    """What every kernel that touches the pool is compiled for."""
+def part_view(pool: torch.Tensor, layout: PageLayout, part: PagePart) -> torch.Tensor:
+    """[layers, pages, kv_heads, layer_elements] for the layers of one shape."""
+    if not layout.tail:
+        return pool
+    shape, start = (
+        (part.layout.layers, part.layout.kv_heads, part.layout.layer_elements),
+        part.start_bytes // pool.itemsize,
+    )
+    return pool[0, :, start : start + math.prod(shape)].unflatten(1, shape).transpose(0, 1)
+
+
+def shape_constants(layout: PageLayout, kv: torch.Tensor) -> dict[str, int]:
+    """What every kernel that touches the pool is compiled for. `kv` is one layer."""
     return {
         "KV_HEADS": layout.kv_heads,
         "HEAD_DIM": layout.head_dim,
         "PAGE_SIZE": layout.page_size,
+        "PAGE_STRIDE": kv.stride(0),
         "HEAD_STRIDE": layout.layer_elements,
     }
 
@@ -38,30 +59,37 @@ def move(
 ) -> None:
     """`host` is [pages, page_bytes]; `pairs` is [count, 2]: a device page and a host page."""
     bits = torch.int8 if layout.is_quantised else torch.int16
-    block_count = len(pairs) * layout.kv_heads * len(layers) * layout.page_size // BLOCK_TOKENS
-    _move[(min(block_count, _PROGRAMS),)](
-        *(pool.view(bits), host.view(bits), pairs, block_count, pool.shape[1], layers.start, len(layers)),
-        slice_elements=layout.slice_bytes // bits.itemsize,
-        **shape_constants(layout),
-        TOKENS=BLOCK_TOKENS,
-        BLOCK_DIM=triton.next_power_of_2(layout.head_dim),
-        TO_DEVICE=to_device,
-    )
+    for part in layout.parts:
+        own, first = part.layout, max(layers.start - part.first_layer, 0)
+        if (count := min(layers.stop - part.first_layer, own.layers) - first) <= 0:
+            continue
+        view, rows = part_view(pool, layout, part).view(bits), host[:, part.start_bytes :].view(bits)
+        block_count = len(pairs) * own.kv_heads * count * own.page_size // BLOCK_TOKENS
+        _move[(min(block_count, _PROGRAMS),)](
+            *(view, rows, pairs, block_count, first, count, view.stride(0), rows.stride(0)),
+            slice_elements=own.slice_bytes // bits.itemsize,
+            **shape_constants(own, view[0]),
+            TOKENS=BLOCK_TOKENS,
+            BLOCK_DIM=triton.next_power_of_2(own.head_dim),
+            TO_DEVICE=to_device,
+        )
 
 
-@triton.jit(do_not_specialize=["block_count", "capacity", "first_layer", "layer_count"])
+@triton.jit(do_not_specialize=["block_count", "first_layer", "layer_count"])
 def _move(
     pool: tl.tensor,
     host: tl.tensor,
     pairs: tl.tensor,
     block_count: tl.tensor,
-    capacity: tl.tensor,
     first_layer: tl.tensor,
     layer_count: tl.tensor,
+    layer_stride: tl.tensor,
+    host_stride: tl.tensor,
     slice_elements: tl.tensor,
     KV_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
+    PAGE_STRIDE: tl.constexpr,
     HEAD_STRIDE: tl.constexpr,
     TOKENS: tl.constexpr,
     BLOCK_DIM: tl.constexpr,
@@ -74,11 +102,11 @@ def _move(
     for index in range(tl.program_id(0), block_count, tl.num_programs(0)):  # in the host's order
         block, layer = index % BLOCKS, first_layer + index // BLOCKS % layer_count
         head, pair = index // BLOCKS // layer_count % KV_HEADS, index // BLOCKS // layer_count // KV_HEADS
-        page = layer.to(tl.int64) * capacity + tl.load(pairs + 2 * pair)
-        device_head = pool + (page * KV_HEADS + head) * HEAD_STRIDE
+        page = tl.load(pairs + 2 * pair).to(tl.int64)
+        device_head = pool + layer.to(tl.int64) * layer_stride + page * PAGE_STRIDE + head * HEAD_STRIDE
         device_keys = device_head + block * TOKENS * HEAD_DIM + by_token
         device_values = device_keys + PAGE_SIZE * HEAD_DIM
-        host_slice = host + (tl.load(pairs + 2 * pair + 1).to(tl.int64) * KV_HEADS + head) * slice_elements
+        host_slice = host + tl.load(pairs + 2 * pair + 1).to(tl.int64) * host_stride + head * slice_elements
         host_block = host_slice + (layer * BLOCKS + block) * (HEAD_STRIDE // BLOCKS)
         host_keys, host_values = host_block + by_dim, host_block + TOKENS * HEAD_DIM + by_token
         if TO_DEVICE:

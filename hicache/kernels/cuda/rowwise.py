@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 
 from hicache.kernels.cuda.pages import scales_view, shape_constants
-from hicache.kernels.interface import Activation, Norm
+from hicache.kernels.interface import Activation, Attention, Norm
 from hicache.layout import PageLayout
 
 _ACTIVATION_BLOCK = 1024
@@ -45,7 +45,8 @@ def _normalise(
 def activate(x: torch.Tensor, activation: Activation) -> torch.Tensor:
     rows, width = len(x), x.shape[1] // (1 + activation.gated)
     out, grid = x.new_empty(rows, width), (rows, triton.cdiv(width, _ACTIVATION_BLOCK))
-    _activate[grid](x, out, *activation.coefficients, activation.gated, WIDTH=width, BLOCK=_ACTIVATION_BLOCK)
+    constants = (*activation.coefficients, activation.limit, activation.shift, activation.gated)
+    _activate[grid](x, out, *constants, WIDTH=width, BLOCK=_ACTIVATION_BLOCK)
     return out
 
 
@@ -53,8 +54,13 @@ def activate(x: torch.Tensor, activation: Activation) -> torch.Tensor:
 def _activate(
     x: tl.tensor,
     out: tl.tensor,
-    LINEAR: tl.constexpr,
-    CUBIC: tl.constexpr,
+    P: tl.constexpr,
+    Q: tl.constexpr,
+    A: tl.constexpr,
+    B: tl.constexpr,
+    R: tl.constexpr,
+    LIMIT: tl.constexpr,
+    SHIFT: tl.constexpr,
     GATED: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -64,9 +70,14 @@ def _activate(
     inside = columns < WIDTH
     x += row * (2 * WIDTH if GATED else WIDTH) + columns
     values = tl.load(x, inside, 0.0).to(tl.float32)
-    values *= tl.sigmoid(values * (LINEAR + CUBIC * values * values))
+    if LIMIT is not None:
+        values = tl.where(values > LIMIT, LIMIT, values)
+    values = (P + Q * values) * tl.sigmoid(values * (A + B * values * values)) + R
     if GATED:
-        values *= tl.load(x + WIDTH, inside, 0.0).to(tl.float32)
+        factors = tl.load(x + WIDTH, inside, 0.0).to(tl.float32)
+        if LIMIT is not None:
+            factors = tl.clamp(factors, -LIMIT, LIMIT, tl.PropagateNan.ALL)
+        values *= factors + SHIFT
     tl.store(out + row * WIDTH + columns, values, inside)
 
 
@@ -76,7 +87,7 @@ def rope(
     layout: PageLayout,
     rows: torch.Tensor,
     rotations: torch.Tensor,
-    norms: tuple[Norm, Norm] | None,
+    attention: Attention,
     overflowed: torch.Tensor,
 ) -> None:
     """Rotate the queries in place, and write K and V to one layer's pages.
@@ -84,13 +95,14 @@ def rope(
     `rows` is [rows, 4]: token, position, page and span. A row whose page is negative is padding.
     """
     kv_heads, head_dim = layout.kv_heads, layout.head_dim
-    heads = qkv.shape[1] // head_dim - 2 * kv_heads
+    heads, norms = attention.heads, attention.head_norms
     _rope[(len(qkv),)](
         *(qkv, kv, scales_view(kv), rows, rotations, overflowed),
-        *((norms[0].weight, norms[1].weight, norms[0].epsilon) if norms else (None, None, 0.0)),
+        *[*(norm.weight for norm in norms), None, None, None][:3],
+        *(norms[0].epsilon if norms else 0.0, *attention.growth, attention.writes),
         TURNING=rotations.shape[1] // 2,
         HEADS=heads,
-        **shape_constants(layout),
+        **shape_constants(layout, kv),
         BLOCK_HEADS=triton.next_power_of_2(heads),
         BLOCK_KV_HEADS=triton.next_power_of_2(kv_heads),
         BLOCK_HALF=triton.next_power_of_2(head_dim // 2),
@@ -107,12 +119,17 @@ def _rope(
     overflowed: tl.tensor,
     query_norm: tl.tensor,
     key_norm: tl.tensor,
+    value_norm: tl.tensor,
     epsilon: tl.tensor,
+    GROWTH: tl.constexpr,
+    GROWTH_PERIOD: tl.constexpr,
+    WRITES: tl.constexpr,
     TURNING: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
+    PAGE_STRIDE: tl.constexpr,
     HEAD_STRIDE: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
     BLOCK_KV_HEADS: tl.constexpr,
@@ -130,21 +147,26 @@ def _rope(
     lows, highs = pairs, pairs + HALF
     if TURNING < HALF:  # the dimensions that stay still are paired too, and turned by no angle
         lows, highs = tl.where(turns, pairs, pairs + TURNING), tl.where(turns, pairs + TURNING, highs)
-    qkv += row * (HEADS + 2 * KV_HEADS) * HEAD_DIM
+    qkv += row * (HEADS + 2 * KV_HEADS if WRITES else HEADS) * HEAD_DIM
 
     heads = tl.arange(0, BLOCK_HEADS)[:, None]
     queries, inside = qkv + heads * HEAD_DIM, (heads < HEADS) & (pairs < HALF)
     low, high = _rotate(queries, inside, lows, highs, cos, sin, query_norm, epsilon, HEAD_DIM)
+    if GROWTH != 0:
+        factor = 1 + GROWTH * tl.log(1.0 + position // GROWTH_PERIOD)
+        low, high = low * factor, high * factor
     tl.debug_barrier()  # several threads may hold a value: all must read it before any overwrites it
     tl.store(queries + lows, low, inside)
     tl.store(queries + highs, high, inside)
+    if not WRITES:
+        return
 
     kv_heads = tl.arange(0, BLOCK_KV_HEADS)[:, None]
     keys, kv_inside = qkv + (HEADS + kv_heads) * HEAD_DIM, (kv_heads < KV_HEADS) & (pairs < HALF)
     key_low, key_high = _rotate(keys, kv_inside, lows, highs, cos, sin, key_norm, epsilon, HEAD_DIM)
     values = keys + KV_HEADS * HEAD_DIM
-    value_low, value_high = tl.load(values + lows, kv_inside, 0.0), tl.load(values + highs, kv_inside, 0.0)
-    head, token = (page * KV_HEADS + kv_heads) * HEAD_STRIDE, position % PAGE_SIZE
+    value_low, value_high = _load_head(values, kv_inside, lows, highs, value_norm, epsilon, HEAD_DIM)
+    head, token = page * PAGE_STRIDE + kv_heads * HEAD_STRIDE, position % PAGE_SIZE
     if scales is not None:
         scales += (head + 2 * PAGE_SIZE * HEAD_DIM) // 4 + token
         key_low, key_high = _quantise(key_low, key_high, scales, kv_heads < KV_HEADS)
@@ -169,19 +191,32 @@ def _rotate(
     epsilon: tl.tensor,
     HEAD_DIM: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
+    low, high = _load_head(heads, inside, lows, highs, norm, epsilon, HEAD_DIM)
+    return low * cos - high * sin, high * cos + low * sin
+
+
+@triton.jit
+def _load_head(
+    heads: tl.tensor,
+    inside: tl.tensor,
+    lows: tl.tensor,
+    highs: tl.tensor,
+    norm: tl.tensor,
+    epsilon: tl.tensor,
+    HEAD_DIM: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
     low = tl.load(heads + lows, inside, 0.0).to(tl.float32)
     high = tl.load(heads + highs, inside, 0.0).to(tl.float32)
     if norm is not None:
         scale = tl.rsqrt(tl.sum(low * low + high * high, 1) / HEAD_DIM + epsilon)[:, None]
         low *= scale * tl.load(norm + lows, highs < HEAD_DIM, 0.0)
         high *= scale * tl.load(norm + highs, highs < HEAD_DIM, 0.0)
-    return low * cos - high * sin, high * cos + low * sin
+    return low, high
 
 
 @triton.jit
 def _quantise(low: tl.tensor, high: tl.tensor, scales: tl.tensor, is_head: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """Whole numbers within ±127. What is not finite comes out as NaN."""
-    low, high = low.to(tl.float32), high.to(tl.float32)
     scale = tl.max(tl.maximum(tl.abs(low), tl.abs(high)), 1)[:, None] / 127
     tl.store(scales, scale, is_head)
     scale = tl.maximum(scale, 1e-30)

@@ -6,7 +6,7 @@ from typing import Any
 from hicache.errors import ConfigError
 from hicache.loader.encodings.bitsandbytes import BitsAndBytes
 from hicache.loader.encodings.compressed_tensors import CompressedTensors
-from hicache.loader.encodings.floats import Fp8, ModelOpt
+from hicache.loader.encodings.floats import Fp8, ModelOpt, Mxfp4
 from hicache.loader.encodings.ggml import Ggml
 from hicache.loader.encodings.integers import Awq, Gptq
 from hicache.loader.encodings.module import Encoding
@@ -19,6 +19,7 @@ _ENCODINGS: dict[str, Callable[[dict[str, Any]], Encoding]] = {
     "gguf": lambda _: Ggml(),
     "gptq": Gptq.of,
     "modelopt": ModelOpt.of,
+    "mxfp4": lambda _: Mxfp4(),
 }
 
 

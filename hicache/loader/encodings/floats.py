@@ -1,4 +1,4 @@
-"""Weights in small floats: FP8, and ModelOpt's FP8 and NVFP4.
+"""Weights in small floats: FP8, MXFP4, and ModelOpt's FP8 and NVFP4.
 
 The scales for activations and for KV are passed over, since neither is rounded so far here.
 """
@@ -71,6 +71,12 @@ class Fp8:
     def decode(self, module: Module) -> Quantised | None:
         key = next(filter(module.has, ["weight_scale_inv", "weight_scale"]), None)  # both multiply
         return scaled_bytes(module, key, self.block) if key else None
+
+
+@dataclass(frozen=True)
+class Mxfp4:
+    def decode(self, module: Module) -> Quantised | None:
+        return scaled_fp4(module, "weight_packed", None) if module.has("weight_packed") else None
 
 
 @dataclass(frozen=True)

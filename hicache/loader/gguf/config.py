@@ -22,6 +22,10 @@ _ENDS_OF_TURN = {
     "<|end|>",
     "<end_of_turn>",
     "<eos>",
+    "<turn|>",
+    "<|tool_response>",
+    "<|return|>",
+    "<|call|>",
 }
 _SAMPLING = {
     "temp": "temperature",
@@ -86,6 +90,8 @@ def _rope(keys: _Keys) -> Settings:
         rope |= {
             name: value for name, key in _YARN.items() if (value := keys.get(f"rope.scaling.yarn_{key}")) is not None
         }
+        if log_multiplier := keys.get("rope.scaling.yarn_log_multiplier"):
+            rope |= {"mscale": 1.0, "mscale_all_dim": log_multiplier}
     if rope["rope_type"] in ("yarn", "longrope"):
         rope["original_max_position_embeddings"] = keys["rope.scaling.original_context_length"]
     return rope
@@ -96,6 +102,24 @@ def _llama(keys: _Keys) -> Settings:
         return _common(keys) | {"model_type": "llama"}
     experts = {"num_local_experts": keys["expert_count"], "num_experts_per_tok": keys["expert_used_count"]}
     return _common(keys) | experts | {"model_type": "mixtral", "sliding_window": None}
+
+
+def _mistral3(keys: _Keys) -> Settings:
+    settings: Settings = _common(keys) | {"model_type": "mistral", "sliding_window": None}
+    if (growth := keys.get("attention.temperature_scale")) is not None:
+        settings["model_type"], settings["rope_parameters"]["llama_4_scaling_beta"] = "ministral3", growth
+    return settings
+
+
+def _gpt_oss(keys: _Keys) -> Settings:
+    settings: Settings = _common(keys) | {
+        "model_type": "gpt_oss",
+        "sliding_window": keys["attention.sliding_window"],
+        "num_local_experts": keys["expert_count"],
+        "num_experts_per_tok": keys["expert_used_count"],
+    }
+    settings["rope_parameters"].setdefault("truncate", False)  # older files do not state it
+    return settings
 
 
 def _qwen3_moe(keys: _Keys) -> Settings:
@@ -135,6 +159,33 @@ def _gemma3(keys: _Keys) -> Settings:
     }
 
 
+def _gemma4(keys: _Keys) -> Settings:
+    settings = _gemma3(keys)
+    kinds, ropes, divisors = settings["layer_types"], settings["rope_parameters"], settings.pop("rope_divisors") or [1]
+    sizes, kv_heads = (
+        value if isinstance(value := settings[name], list) else [value] * len(kinds)
+        for name in ("intermediate_size", "num_key_value_heads")
+    )
+    # The dimensions that do not turn have a huge divisor.
+    ropes["full_attention"] |= {"rope_type": "proportional", "partial_rotary_factor": divisors.count(1) / len(divisors)}
+    return settings | {
+        "model_type": "gemma4_text",
+        "intermediate_size": sizes[0],
+        "use_double_wide_mlp": sizes[-1] > sizes[0],
+        "head_dim": keys["attention.key_length_swa"],
+        "global_head_dim": settings["head_dim"],
+        "num_key_value_heads": kv_heads[0],
+        "num_global_key_value_heads": kv_heads[-1],
+        "attention_k_eq_v": f"blk.{kinds.index('full_attention')}.attn_v.weight" not in keys.model.tensors,
+        "num_kv_shared_layers": keys.get("attention.shared_kv_layers", 0),
+        "hidden_size_per_layer_input": keys.get("embedding_length_per_layer_input", 0),
+        "enable_moe_block": bool(keys.get("expert_count")),
+        "num_experts": keys.get("expert_count"),
+        "top_k_experts": keys.get("expert_used_count"),
+        "moe_intermediate_size": keys.get("expert_feed_forward_length"),
+    }
+
+
 def _gpt2(keys: _Keys) -> Settings:
     epsilon = keys["attention.layer_norm_epsilon"]
     return {"model_type": "gpt2", "n_inner": keys["feed_forward_length"], "layer_norm_epsilon": epsilon}
@@ -142,8 +193,11 @@ def _gpt2(keys: _Keys) -> Settings:
 
 _ARCHITECTURES: dict[str, Callable[[_Keys], Settings]] = {
     "gemma3": _gemma3,
+    "gemma4": _gemma4,
+    "gpt-oss": _gpt_oss,
     "gpt2": _gpt2,
     "llama": _llama,
+    "mistral3": _mistral3,
     "phi3": _phi3,
     "qwen2": lambda keys: _common(keys) | {"model_type": "qwen2"},
     "qwen3": lambda keys: _common(keys) | {"model_type": "qwen3"},
@@ -175,5 +229,6 @@ def generation(model: GgufModel) -> Settings:
     metadata = model.metadata
     ends = [metadata[key] for name in ("eos", "eot", "eom") if (key := f"tokenizer.ggml.{name}_token_id") in metadata]
     tokens = zip(metadata.get("tokenizer.ggml.tokens", []), metadata.get("tokenizer.ggml.token_type", []), strict=False)
-    ends += [token for token, (text, kind) in enumerate(tokens) if text in _ENDS_OF_TURN and kind != TokenType.UNUSED]
+    known = _ENDS_OF_TURN - ({"<|end|>"} if model.architecture == "gpt-oss" else set())  # there it ends only a channel
+    ends += [token for token, (text, kind) in enumerate(tokens) if text in known and kind != TokenType.UNUSED]
     return {name: metadata.get(f"general.sampling.{key}") for key, name in _SAMPLING.items()} | {"eos_token_id": ends}

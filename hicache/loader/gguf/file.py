@@ -7,7 +7,7 @@ import math
 import mmap
 import re
 import struct
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
@@ -69,6 +69,16 @@ class StoredTensor:
     @property
     def size_bytes(self) -> int:
         return math.prod(self.shape[:-1]) * self.row_bytes
+
+    def unstack(self) -> list["StoredTensor"]:
+        size_bytes = self.size_bytes // self.shape[0]
+        return [
+            replace(self, start=self.start + index * size_bytes, shape=self.shape[1:]) for index in range(self.shape[0])
+        ]
+
+    def split(self, rows: int) -> tuple["StoredTensor", "StoredTensor"]:
+        first = replace(self, shape=(rows, *self.shape[1:]))
+        return first, replace(self, start=self.start + first.size_bytes, shape=(self.shape[0] - rows, *self.shape[1:]))
 
     def read(self) -> np.ndarray:
         """Its bytes, with a row in the last dimension."""

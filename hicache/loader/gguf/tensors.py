@@ -3,7 +3,6 @@
 import functools
 import math
 import re
-from dataclasses import replace
 
 import gguf
 import torch
@@ -12,87 +11,39 @@ from hicache.errors import ConfigError
 from hicache.loader.encodings.ggml import COMPACT_TYPES
 from hicache.loader.folder import reading
 from hicache.loader.gguf.file import GgufModel, StoredTensor
+from hicache.loader.gguf.names import NAMES
 from hicache.loader.source import Reader, Source
 
 _FLOAT_TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _CHUNK_WEIGHTS = 1 << 20
-
-_LLAMA = {
-    "token_embd": "model.embed_tokens",
-    "output_norm": "model.norm",
-    "output": "lm_head",
-    "blk": "model.layers",
-    "attn_norm": "input_layernorm",
-    "attn_q": "self_attn.q_proj",
-    "attn_k": "self_attn.k_proj",
-    "attn_v": "self_attn.v_proj",
-    "attn_output": "self_attn.o_proj",
-    "attn_q_norm": "self_attn.q_norm",
-    "attn_k_norm": "self_attn.k_norm",
-    "ffn_norm": "post_attention_layernorm",
-    "ffn_gate": "mlp.gate_proj",
-    "ffn_up": "mlp.up_proj",
-    "ffn_down": "mlp.down_proj",
-}
-_MODULE_NAMES = {
-    "llama": _LLAMA
-    | {
-        "ffn_gate_inp": "block_sparse_moe.gate",
-        "ffn_gate_exps": "block_sparse_moe.experts.{}.w1",
-        "ffn_up_exps": "block_sparse_moe.experts.{}.w3",
-        "ffn_down_exps": "block_sparse_moe.experts.{}.w2",
-    },
-    "qwen2": _LLAMA,
-    "qwen3": _LLAMA,
-    "qwen3moe": _LLAMA
-    | {
-        "ffn_gate_inp": "mlp.gate",
-        "ffn_gate_exps": "mlp.experts.{}.gate_proj",
-        "ffn_up_exps": "mlp.experts.{}.up_proj",
-        "ffn_down_exps": "mlp.experts.{}.down_proj",
-    },
-    "phi3": _LLAMA | {"attn_qkv": "self_attn.qkv_proj", "ffn_up": "mlp.gate_up_proj"},
-    "gemma3": _LLAMA
-    | {
-        "post_attention_norm": "post_attention_layernorm",
-        "ffn_norm": "pre_feedforward_layernorm",
-        "post_ffw_norm": "post_feedforward_layernorm",
-    },
-    "gpt2": {
-        "token_embd": "transformer.wte",
-        "position_embd": "transformer.wpe",
-        "output_norm": "transformer.ln_f",
-        "output": "lm_head",
-        "blk": "transformer.h",
-        "attn_norm": "ln_1",
-        "attn_qkv": "attn.c_attn",
-        "attn_output": "attn.c_proj",
-        "ffn_norm": "ln_2",
-        "ffn_up": "mlp.c_fc",
-        "ffn_down": "mlp.c_proj",
-    },
-}
+_FUSED = {"ffn_gate_up_exps": ["ffn_gate_exps", "ffn_up_exps"]}
 
 
 def open_gguf(model: GgufModel) -> Source:
-    names, readers = _MODULE_NAMES[model.architecture], dict[str, Reader]()
+    names, readers = NAMES[model.architecture], dict[str, Reader]()
     for name, stored in model.tensors.items():
         if name.startswith("rope_"):  # these are settings
             continue
-        match = re.fullmatch(r"(?:blk\.(\d+)\.)?(\w+)\.(weight|bias)", name)
-        if not match or match[2] not in names:
+        match = re.fullmatch(r"(?:blk\.(\d+)\.)?(\w+)\.(weight|bias|scale)", name)
+        layer, whole, key = match.groups() if match else (None, name, "")
+        prefix = f"{names['blk']}.{layer}." if layer else ""
+        if f"{whole}.{key}" in names:
+            readers[prefix + names[f"{whole}.{key}"]] = functools.partial(_undo_conversion, model, whole, stored)
+            continue
+        if key == "scale" or not all(module in names for module in _FUSED.get(whole, [whole])):
             raise ConfigError(f"{model.paths[0]} holds {name}, which a {model.architecture} model has no use for here")
-        layer, module, key = match.groups()
         key = stored.kind.name if stored.kind.name in COMPACT_TYPES else key
-        target = (f"{names['blk']}.{layer}." if layer else "") + f"{names[module]}.{key}"
-        if len(stored.shape) == 3:
-            expert = replace(stored, shape=stored.shape[1:])
-            for index in range(stored.shape[0]):
-                own = replace(expert, start=stored.start + index * expert.size_bytes)
-                readers[target.format(index)] = functools.partial(read_tensor, own)
-        else:
-            readers[target] = functools.partial(_undo_conversion, model, name, stored)
+        for index, own in enumerate(stored.unstack() if whole.endswith("_exps") else [stored]):
+            for module, part in _unfused(whole, own):
+                target = f"{prefix}{names[module].format(index)}.{key}"
+                readers[target] = functools.partial(_undo_conversion, model, module, part)
     return Source(readers, model.paths)
+
+
+def _unfused(module: str, stored: StoredTensor) -> list[tuple[str, StoredTensor]]:
+    if module not in _FUSED:
+        return [(module, stored)]
+    return list(zip(_FUSED[module], stored.split(stored.shape[0] // 2), strict=True))
 
 
 def read_tensor(stored: StoredTensor) -> torch.Tensor:
@@ -113,16 +64,16 @@ def read_tensor(stored: StoredTensor) -> torch.Tensor:
     return widened
 
 
-def _undo_conversion(model: GgufModel, name: str, stored: StoredTensor) -> torch.Tensor:
+def _undo_conversion(model: GgufModel, module: str, stored: StoredTensor) -> torch.Tensor:
     tensor, architecture = read_tensor(stored), model.architecture
-    if architecture == "llama" and (match := re.search(r"\.attn_([qk])\.", name)):
+    if architecture in ("llama", "mistral3") and module in ("attn_q", "attn_k"):
         # llama.cpp turns neighbouring dimensions, where Transformers turns the two halves of a head.
-        heads = model.require("llama.attention.head_count")
-        heads = model.metadata.get("llama.attention.head_count_kv", heads) if match[1] == "k" else heads
+        heads = model.require(f"{architecture}.attention.head_count")
+        heads = model.metadata.get(f"{architecture}.attention.head_count_kv", heads) if module == "attn_k" else heads
         with reading(stored.path, "GGUF"):
             return tensor.unflatten(0, (heads, -1, 2)).transpose(1, 2).flatten(0, 2)
-    if architecture == "gemma3" and name.endswith("norm.weight"):
+    if architecture == "gemma3" and module.endswith("norm"):
         return tensor.float() - 1
-    if architecture == "gpt2" and name.startswith("blk.") and tensor.is_floating_point():
+    if architecture == "gpt2" and module.startswith(("attn_", "ffn_")) and tensor.is_floating_point():
         return tensor.t()
     return tensor

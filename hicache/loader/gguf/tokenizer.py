@@ -36,12 +36,12 @@ _PREFERS_WHOLE_WORDS = {"llama-bpe", "llama3", "llama-v3", "tekken"}
 
 def gguf_tokenizer(model: GgufModel) -> PreTrainedTokenizerFast:
     kind, texts = model.require("tokenizer.ggml.model"), model.require("tokenizer.ggml.tokens")
-    if kind not in ("gpt2", "llama"):
+    if kind not in ("gpt2", "llama", "gemma4"):
         raise ConfigError(f"the GGUF tokenizer {kind!r} is not supported; name the original with --tokenizer")
     keys = {key.removeprefix("tokenizer.ggml."): value for key, value in model.metadata.items()}
     types = keys.get("token_type") or [TokenType.NORMAL] * len(texts)
     try:
-        if kind == "llama":  # the converter spells out the spaces of some tokens
+        if kind != "gpt2":  # the converter spells out the spaces of some tokens
             texts = [text.replace(" ", _SPACE) for text in texts]
         backend = (_byte_level if kind == "gpt2" else _sentence_piece)(keys, texts, types)
         backend.add_tokens(
@@ -85,7 +85,7 @@ def _sentence_piece(keys: dict[str, Any], texts: list[str], types: list[int]) ->
     """SentencePiece joins the two neighbours that make the best-scored piece, which is BPE with every such merge."""
     vocabulary, scores = _vocabulary(texts), keys["scores"]
     pieces = [token for token, own in enumerate(types) if own in (TokenType.NORMAL, TokenType.USER_DEFINED)]
-    merges = [
+    merges = [tuple(merge.split(" ")) for merge in keys.get("merges", []) if keys["model"] == "gemma4"] or [
         (text[:cut], text[cut:])
         for text in (texts[token] for token in sorted(pieces, key=lambda token: -scores[token]))
         for cut in range(len(text) - 1, 0, -1)
