@@ -13,13 +13,16 @@ import triton
 from transformers import AutoConfig
 from triton.backends.compiler import GPUTarget
 
-from hicache.kernels.cuda import pages
+from hicache.kernels.cuda import pages, sampling
 from hicache.kernels.cuda.backend import CudaBackend
 from hicache.kernels.interface import Span, StepLimits
+from hicache.kernels.sampling import Draws
 from hicache.loader.dummy import DummyCheckpoint
 from hicache.models.decoder import Decoder
 from hicache.models.families import family
 from hicache.models.shapes import SHAPES
+from hicache.sampler.draw import Draw
+from hicache.sampler.packing import pack
 from tests.cuda.interpreted import InterpretedDevice
 from tests.kernels import harness
 
@@ -63,6 +66,7 @@ def main(capability):
 
     triton.JITFunction.run = compile_instead
     launch_everything(SHAPES["Llama-3.1-8B"], torch.bfloat16, torch.bfloat16)
+    sampling.sample(torch.zeros(1, 151_936), Draws(*map(torch.from_numpy, pack([Draw()], 151_936))))
     if capability == 80:  # once is enough for the rest, on the card with the least shared memory
         newer = {"sinks": True, "score_growth": (0.1, 64), "windows": (100,), "heads": 24, "head_dim": 80}
         launch_everything(SHAPES["Qwen3-0.6B"], torch.float16, torch.int8, **newer)

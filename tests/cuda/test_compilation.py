@@ -14,6 +14,6 @@ def test_every_kernel_compiles_and_fits(capability, shared_limit_bytes, pytestco
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     command = [sys.executable, "-m", "tests.cuda.compile_only", str(capability)]
     shared_bytes = json.loads(subprocess.check_output(command, env=environment, cwd=pytestconfig.rootpath))
-    kernels = {"_activate", "_attend", "_merge", "_move", "_normalise", "_rope"}
+    kernels = {"_activate", "_attend", "_merge", "_move", "_normalise", "_rope", "_sample"}
     assert shared_bytes.keys() == kernels | ({"_decode", "_multiply"} if capability == 80 else set())
     assert max(shared_bytes.values()) <= shared_limit_bytes

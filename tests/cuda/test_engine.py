@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from hicache import ConfigError, SamplingParams
+from hicache.engine.platforms import cuda_check
 from hicache.kernels.cuda import rowwise
 from tests.checkpoints import assert_matches_transformers, random_tokens, save_checkpoint
 from tests.models.registry import GEMMA4
@@ -53,13 +54,17 @@ def test_a_prompt_is_served_from_each_tier(start_gpu, check, write_policy):
     assert check(start_gpu(**options), prompt, random_tokens(40, 1)) == [{"storage": 32}] * 2
 
 
-def test_layers_of_two_shapes_are_restored_from_storage(start, device, tmp_path, dtype):
-    folder, prompt = save_checkpoint(tmp_path / "model", "gemma4_text", dtype, **SMALL | GEMMA4), random_tokens(20, 0)
-    for cached_tokens in (0, 16):
-        with start(folder, device="cuda", max_num_batched_tokens=20, max_num_seqs=1) as engine:
-            [result] = engine.generate([prompt], PARAMS)
-        assert result.cached_tokens == cached_tokens
-        assert_matches_transformers(folder, prompt, result, tolerance=0.1 if dtype == torch.bfloat16 else 0.02)
+def test_layers_of_two_shapes_pass_the_check_through_the_host(start, device, tmp_path, dtype, monkeypatch):
+    monkeypatch.setattr(cuda_check, "_TOKENS", 17)
+    layers = {
+        "num_hidden_layers": 3,
+        "layer_types": ["sliding_attention", "full_attention", "full_attention"],
+        "num_kv_shared_layers": 1,
+    }
+    folder = save_checkpoint(tmp_path / "model", "gemma4_text", dtype, **SMALL | GEMMA4 | layers)
+    engine = start(folder, device="cuda", device_cache_size="1MB", max_num_batched_tokens=8, max_num_seqs=1)
+    [result] = engine.generate([prompt := random_tokens(7, 0)], PARAMS.model_copy(update={"max_tokens": 2}))
+    assert_matches_transformers(folder, prompt, result, tolerance=0.1 if dtype == torch.bfloat16 else 0.02)
 
 
 def test_overlapping_steps_survive_batching_and_preemption(start_gpu, check):
