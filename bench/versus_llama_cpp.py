@@ -87,7 +87,7 @@ def main(
 
     with tempfile.TemporaryDirectory(dir=".", prefix=".bench-") as store:  # /tmp may be RAM
         flags = ["--served-model-name", _NAME, "--storage-dir", store, "--device-cache-size", device_cache_size]
-        ours = run("hicache", [*HICACHE_SERVE, model, "--device", "cpu", *flags])
+        ours = run("hicache", [*HICACHE_SERVE, model, "--device", "cpu", "--speculation", "off", *flags])
     if not llama_server:
         return
     peer = [str(llama_server), "-m", str(gguf), "--alias", _NAME, "-fa", "on"]
