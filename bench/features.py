@@ -66,7 +66,10 @@ def main(
                 cells, fields = [], _FEATURES[name] | {"max_tokens": _TOKENS, "min_tokens": _TOKENS, "seed": 0}
                 for count in clients:
                     # Eight choices or beams stand for eight clients.
-                    prompts = [f"{document} ({place})" for place in range(count // fields.get("n", fields.get("beam_width", 1)))]
+                    prompts = [
+                        f"{document} ({place})"
+                        for place in range(count // fields.get("n", fields.get("beam_width", 1)))
+                    ]
                     times_ms = []
                     for run in (in_python, over_http) if prompts else ():
                         run(prompts, fields | {"max_tokens": 1, "min_tokens": 1})

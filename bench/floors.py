@@ -28,7 +28,9 @@ class Machine:
         cores = system.allowed_cores()
         tiles = [np.ones((TILE_HEIGHT, TILE_WIDTH), np.float32) for _ in range(cores)]
         flops = 2 * _ROUNDS * TILE_HEIGHT * TILE_WIDTH * cores / _least_s(_multiply_add, tiles)
-        return Machine(flops, _MEMORY_BYTES / _least_s(_add_up, np.array_split(np.ones(_MEMORY_BYTES // 8, int), cores)))
+        return Machine(
+            flops, _MEMORY_BYTES / _least_s(_add_up, np.array_split(np.ones(_MEMORY_BYTES // 8, int), cores))
+        )
 
 
 @dataclass(frozen=True)

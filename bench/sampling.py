@@ -40,7 +40,9 @@ def fused(logits: torch.Tensor, draws: list[Draw], helpers: Workers, threads: in
         return partial(CpuSampler(Program(helpers, threads), threads, logits, len(draws)), draws)
     from hicache.kernels.cuda.sampling import sample
 
-    return lambda: sample(logits, Draws(*(torch.from_numpy(one).cuda() for one in pack(draws, logits.shape[1]))))[0].cpu()
+    return lambda: sample(logits, Draws(*(torch.from_numpy(one).cuda() for one in pack(draws, logits.shape[1]))))[
+        0
+    ].cpu()
 
 
 def median_s(work: Callable[[], object]) -> float:
@@ -73,7 +75,9 @@ def time_schema(model: str, device: str) -> None:
         for choices in (1, 8):
             pairs = [(each_token_s(None, choices), each_token_s(_PEOPLE, choices)) for _ in range(5)]
             plain_s, schema_s = map(statistics.median, zip(*pairs, strict=True))
-            typer.echo(f"batch {choices}: {plain_s * 1e3:.2f} ms a step, {schema_s / plain_s - 1:+.1%} with a JSON schema")
+            typer.echo(
+                f"batch {choices}: {plain_s * 1e3:.2f} ms a step, {schema_s / plain_s - 1:+.1%} with a JSON schema"
+            )
 
 
 def main(model: str = "HuggingFaceTB/SmolLM2-135M-Instruct") -> None:

@@ -27,7 +27,9 @@ def measure(client: Client, floors: Floors, length: int) -> list[tuple[float, fl
     document = generator.choices(range(100, 10_000), k=length)
 
     def question(tokens: int) -> load.Call:
-        return load.Call({"prompt": document + generator.choices(range(100, 10_000), k=_QUESTION_TOKENS)} | exactly(tokens))
+        return load.Call(
+            {"prompt": document + generator.choices(range(100, 10_000), k=_QUESTION_TOKENS)} | exactly(tokens)
+        )
 
     cold, cached = client.send({"prompt": document} | exactly(1)), client.send(question(24).body)
     together = load.replies(load.run(client, [question(24) for _ in range(8)], 8))

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
-
 from prose import read_passages
 
 from hicache import Engine, SamplingParams
@@ -27,7 +26,8 @@ def workloads(passages: Passages) -> dict[str, list[Body]]:
     questions = [{"messages": ask(passages.take(512), question), **_REPLY} for question in QUESTIONS[:6]]
     return {
         "quoting the context": [
-            user(f"Text:\n{' '.join(passages.take(200).split())}\n\nRepeat the text above, word for word.") for _ in range(6)
+            user(f"Text:\n{' '.join(passages.take(200).split())}\n\nRepeat the text above, word for word.")
+            for _ in range(6)
         ],
         "questions on a passage": questions,
         "the same questions again": questions,
@@ -58,7 +58,9 @@ def main(
             if any(plain.text != drafted.text for plain, drafted in pairs):
                 raise SystemExit(f"speculation changed a reply in: {name}")
             tokens = sum(plain.completion_tokens - 1 for plain, _ in pairs)
-            off_s, auto_s = (sum(one.total_s - one.first_token_s for one in side) / tokens for side in zip(*pairs, strict=True))
+            off_s, auto_s = (
+                sum(one.total_s - one.first_token_s for one in side) / tokens for side in zip(*pairs, strict=True)
+            )
             typer.echo(f"| {name} | {off_s * 1e3:.1f} ms | {auto_s * 1e3:.1f} ms | {off_s / auto_s:.2f}× |")
     typer.echo(f"longest gap in a stream while a 4k prompt is prefilled: {longest_gap_s(model, passages):.2f} s")
 

@@ -70,7 +70,9 @@ def assemble(config: Config, model: ModelInfo, cleanup: ExitStack) -> Assembly:
         storage = StorageTier(link, cleanup.enter_context(Workers(READER_THREADS, "hicache-read")), writer, policy)
 
     scheduler = Scheduler(
-        join_tiers(config.cache, device, host, storage, mailbox.wake), limits, config.scheduler.speculation == "auto"
+        join_tiers(config.cache, device, host, storage, mailbox.wake, cleanup),
+        limits,
+        config.scheduler.speculation == "auto",
     )
     scheduler.pace.note_prefill(*first_prefill)
     loop = StepLoop(scheduler, runner, mailbox, config.scheduler.watchdog_timeout, config.scheduler.crash_dump_folder)
