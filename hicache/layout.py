@@ -17,6 +17,7 @@ import torch
 
 BLOCK_TOKENS = 16
 ALIGNMENT_BYTES = 4096
+LINE_FLOATS = 32  # recurrent state lies in ordinary pages, as lines of float32
 
 
 def ceil_div(value: int, divisor: int) -> int:
@@ -25,6 +26,14 @@ def ceil_div(value: int, divisor: int) -> int:
 
 def round_up(value: int, multiple: int) -> int:
     return ceil_div(value, multiple) * multiple
+
+
+class StateUse(NamedTuple):
+    """What a span does with its sequence's recurrent state."""
+
+    pages: list[int]  # they hold the state before the span, which at position 0 is zero instead
+    saves: list[tuple[int, list[int]]]  # rising positions, and pages for the state there; only the last may be `pages`
+    first_written: int = 0  # the state may lag behind the KV, which before this position is left as it is
 
 
 class PagePart(NamedTuple):
@@ -44,6 +53,7 @@ class PageLayout:
     page_size: int
     dtype: torch.dtype
     tail: "PageLayout | None" = None  # the last of the layers, if their heads have another shape
+    state_lines: int = 0  # of one sequence's recurrent state
 
     @functools.cached_property
     def parts(self) -> list[PagePart]:
@@ -81,6 +91,15 @@ class PageLayout:
         if self.tail:  # stores cut a page into `kv_heads` equal pieces
             return round_up(sum(part.layout.page_bytes for part in self.parts), self.kv_heads * ALIGNMENT_BYTES)
         return self.kv_heads * self.slice_bytes
+
+    @property
+    def page_lines(self) -> int:
+        """No line straddles two layers, which lie apart on a GPU."""
+        return self.layers * (self.kv_heads * self.layer_elements * self.dtype.itemsize // (4 * LINE_FLOATS))
+
+    @property
+    def state_pages(self) -> int:
+        return ceil_div(self.state_lines, self.page_lines)
 
     def blocks(self, memory: torch.Tensor) -> torch.Tensor:
         """View [pages, page_bytes] of one shape as [pages, kv_heads, layers, blocks, block_elements]."""

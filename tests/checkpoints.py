@@ -51,6 +51,8 @@ def save_checkpoint(
             tensor += 0.2 * torch.randn_like(tensor)
         if model_type.startswith("gemma4") and name.endswith("q_norm.weight"):
             tensor *= 0.2  # its scores have no other scale
+        if name.endswith("A_log"):
+            tensor.uniform_(-6, 0)  # so that some heads remember for hundreds of tokens
     model.to(dtype).save_pretrained(folder, max_shard_size=max_shard_size)
     byte_tokenizer(VOCAB_SIZE).save_pretrained(folder)
     return folder

@@ -19,6 +19,7 @@ from hicache.engine.weights import Weights
 from hicache.errors import ConfigError
 from hicache.kernels.interface import Span, StepLimits
 from hicache.layout import ceil_div
+from hicache.tiers.snapshots.cache import SnapshotCache
 from hicache.tiers.storage import StorageTier
 from hicache.tiers.storage.link import StoreLink
 from hicache.tiers.storage.prefetch import READER_THREADS, PrefetchPolicy
@@ -53,7 +54,7 @@ def assemble(config: Config, model: ModelInfo, cleanup: ExitStack) -> Assembly:
         room = platform.measure_room(weights.decoder, layout, limits)
         device_pages, host_pages = sizing.pool_pages(config.cache, room, layout.page_bytes)
         context = sizing.context_tokens(
-            config.model.max_model_len, model.context_tokens, device_pages * layout.page_size
+            config.model.max_model_len, model.context_tokens, sizing.pool_tokens(layout, device_pages)
         )
         limits = replace(limits, context_tokens=context)
         runner, device = platform.start(weights.decoder, layout, limits, device_pages)
@@ -69,11 +70,10 @@ def assemble(config: Config, model: ModelInfo, cleanup: ExitStack) -> Assembly:
         policy.note_prefill(*first_prefill)
         storage = StorageTier(link, cleanup.enter_context(Workers(READER_THREADS, "hicache-read")), writer, policy)
 
-    scheduler = Scheduler(
-        join_tiers(config.cache, device, host, storage, mailbox.wake, cleanup),
-        limits,
-        config.scheduler.speculation == "auto",
-    )
+    cache = join_tiers(config.cache, device, host, storage, mailbox.wake, cleanup)
+    if layout.state_pages:
+        cache = SnapshotCache(cache.placement, model.eos_tokens, cleanup.enter_context(Workers(2, "hicache-probe")))
+    scheduler = Scheduler(cache, limits, config.scheduler.speculation == "auto")
     scheduler.pace.note_prefill(*first_prefill)
     loop = StepLoop(scheduler, runner, mailbox, config.scheduler.watchdog_timeout, config.scheduler.crash_dump_folder)
     return Assembly(loop, weights, settings, context)

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from itertools import cycle, islice
 
 from hicache.radix.tree import Node
+from hicache.tiers.snapshots.chains import STATE_TOKEN
 
 MAX_DRAFT_TOKENS = 31
 
@@ -71,7 +72,7 @@ def continuation(node: Node | None, rest: list[int]) -> list[int]:
         if shared < len(rest):
             return []
     found = list(node.tokens[len(rest) :]) if node and rest else []
-    while node and node.children and len(found) < MAX_DRAFT_TOKENS:
-        node = next(reversed(node.children.values()))
-        found += node.tokens
+    while node and len(found) < MAX_DRAFT_TOKENS:
+        node = next((child for child in reversed(node.children.values()) if child.tokens[0] != STATE_TOKEN), None)
+        found += node.tokens if node else ()
     return found[:MAX_DRAFT_TOKENS]

@@ -90,9 +90,11 @@ class Scheduler:
         row_cost = self.pace.row_cost(streams) if self._speculates and streams == len(seats) else 1.0
         plan, shares, is_serial = Plan([], []), [], False
         spare_rows = min(self._limits.logit_rows, self._limits.tokens) - len(counts)
+        spare_tokens = budget - sum(counts.values())
         for seat, count in counts.items():
             guess = self._guess(seat, row_cost) if row_cost < _HOPELESS_ROW_COST else []
-            draft = [] if seat.pending_draws else self._make_room(seat, guess[:spare_rows])
+            draft = [] if seat.pending_draws else self._make_room(seat, guess[: min(spare_rows, spare_tokens)])
+            spare_tokens -= len(draft)
             shares.append(seat.schedule(plan, count, draft, spare_rows))
             rows = plan.spans[-1].logit_rows
             spare_rows -= max(rows - 1, 0)
@@ -133,7 +135,7 @@ class Scheduler:
         for sample, guess in zip(samples, [*share.draft, None], strict=False):
             if not self._take(sequence, sample) or sample.token != guess:
                 break
-            seat.computed = seat.scheduled = seat.computed + 1
+            seat.accept_draft_token()
             self.counters.accepted_draft_tokens += 1
         if self._is_seated(seat):
             self.cache.publish(seat.lease, sequence.tokens, seat.computed)
@@ -179,7 +181,7 @@ class Scheduler:
         return draft
 
     def _start_if_restored(self, seat: Seat) -> None:
-        if not seat.waiting_for_kv or not seat.lease.restore.usable:
+        if not seat.waiting_for_kv or not seat.is_restored:
             return
         sequence, hits = seat.sequence, seat.lease.restore.hits
         seat.waiting_for_kv = False

@@ -8,6 +8,7 @@ from hicache.engine.sequence import Sequence
 from hicache.kernels.interface import Span
 from hicache.sampler.draw import Draw
 from hicache.tiers.cache import Lease
+from hicache.tiers.snapshots.cache import StateLease
 
 
 @dataclass(eq=False)
@@ -20,6 +21,7 @@ class Seat:
     scheduled: int = 0  # the same, once the steps under way have ended; drafts do not count
     pending_draws: int = 0  # tokens that those steps will add
     last_draw: int = 0  # the place of the last of them among its step's draws
+    replayed: int = 0  # accepted tokens of a draft, which a recurrent state has yet to take in
 
     @property
     def known(self) -> int:
@@ -32,7 +34,18 @@ class Seat:
 
     @property
     def is_decoding(self) -> bool:
-        return self.remaining == 1 and self.sequence.has_replied
+        return self.remaining == 1 + self.replayed and self.sequence.has_replied
+
+    @property
+    def is_restored(self) -> bool:
+        return self.lease.restore.usable and not (isinstance(self.lease, StateLease) and self.lease.search)
+
+    def accept_draft_token(self) -> None:
+        """Recurrent state is saved before a draft, so that a wrong one leaves no trace."""
+        if isinstance(self.lease, StateLease):
+            self.replayed += 1
+        else:
+            self.computed = self.scheduled = self.computed + 1
 
     def lacks_page(self, page_size: int) -> bool:
         return self.remaining > 0 and self.known > len(self.lease.pages) * page_size
@@ -42,8 +55,12 @@ class Seat:
         sequence, readout, end = self.sequence, self.sequence.readout, self.known
         if readout and readout.alternatives is not None and readout.position < readout.end:
             end = min(end, max(readout.position, self.scheduled) + 1 + spare_logit_rows)
-        start, count = self.lease.restore.trim(self.scheduled, min(count, end - self.scheduled), end)
-        self.scheduled = start + count
+        start, count, state = self.scheduled, min(count, end - self.scheduled), None
+        if isinstance(self.lease, StateLease):
+            state = self.lease.cache.plan_state(self.lease, start, start + count)
+        else:
+            start, count = self.lease.restore.trim(start, count, end)
+        self.scheduled, self.replayed = start + count, 0
         unread = readout.unread(start, self.scheduled) if readout else range(0)
         draws = []
         if readout and readout.alternatives is not None:
@@ -56,7 +73,7 @@ class Seat:
             self.pending_draws += 1
             self.last_draw = len(plan.draws)
             draws += sequence.draws(self.scheduled, draft)
-        plan.spans.append(Span(tokens + draft, start, list(self.lease.pages), len(draws), sequence.adapter))
+        plan.spans.append(Span(tokens + draft, start, list(self.lease.pages), len(draws), sequence.adapter, state))
         plan.draws.extend(draws)
         return share
 

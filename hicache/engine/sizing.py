@@ -6,6 +6,7 @@ from hicache import system
 from hicache.config import CacheConfig
 from hicache.engine.platforms.interface import DeviceRoom
 from hicache.errors import ConfigError
+from hicache.layout import PageLayout
 
 
 def pool_pages(config: CacheConfig, room: DeviceRoom, page_bytes: int) -> tuple[int, int]:
@@ -19,6 +20,14 @@ def pool_pages(config: CacheConfig, room: DeviceRoom, page_bytes: int) -> tuple[
     host_bytes = host_bytes or ram_bytes // 4
     _check_fits("host", host_bytes, page_bytes, ram_bytes)
     return device_bytes // page_bytes, host_bytes // page_bytes
+
+
+def pool_tokens(layout: PageLayout, pages: int) -> int:
+    """The longest sequence that a device pool can run."""
+    if pages <= layout.state_pages:
+        size = readable(layout.state_pages * layout.page_bytes)
+        raise ConfigError(f"the device cache must be larger than one sequence's recurrent state, which is {size}")
+    return (pages - layout.state_pages) * layout.page_size
 
 
 def context_tokens(wanted: int | None, model_tokens: int, pool_tokens: int | None = None) -> int:

@@ -11,8 +11,9 @@ from hicache.engine.sequence import Sampling, Sequence
 from hicache.engine.single import SingleSample, draw_once
 from hicache.errors import RequestError
 from hicache.tiers.cache import Caching
-from hicache.tiers.control import CacheControl, MissReason, Scope, Task
+from hicache.tiers.control import MissReason, Scope, Task
 from hicache.tiers.restore import Hits
+from hicache.tiers.snapshots.control import control_of
 
 MAX_PIN_SECONDS = 10 * 365 * 86400
 
@@ -76,20 +77,20 @@ class Steering:
         return core.loop.run(partial(self._purge, prefix, options))
 
     def flush(self) -> Future[None]:
-        return self._core.loop.run(lambda scheduler: CacheControl(scheduler.cache).flush())
+        return self._core.loop.run(lambda scheduler: control_of(scheduler.cache).flush())
 
     def clear_storage(self) -> Future[int]:
-        return self._core.loop.run(lambda scheduler: CacheControl(scheduler.cache).clear_storage())
+        return self._core.loop.run(lambda scheduler: control_of(scheduler.cache).clear_storage())
 
     def _lookup(self, request: Request, scheduler: Scheduler) -> Task[Lookup]:
-        found = yield from CacheControl(scheduler.cache).lookup(self._core.namespace(request.options), request.tokens)
+        found = yield from control_of(scheduler.cache).lookup(self._core.namespace(request.options), request.tokens)
         at, excerpt = found.hits.total, self._core.tokenizer.excerpt
         before, after = request.tokens[max(at - _EXCERPT_TOKENS, 0) : at], request.tokens[at : at + _EXCERPT_TOKENS]
         miss = Miss(found.reason, at, excerpt(before), excerpt(after)) if found.reason else None
         return Lookup(len(request.tokens), at, vars(found.hits), miss)
 
     def _warm(self, request: Request, pin_seconds: float | None, scheduler: Scheduler) -> Task[Warmed]:
-        control, tokens, in_storage = CacheControl(scheduler.cache), request.tokens, request.caching is Caching.STORAGE
+        control, tokens, in_storage = control_of(scheduler.cache), request.tokens, request.caching is Caching.STORAGE
         if pin_seconds and not request.caching:
             raise RequestError("a pin needs the prefix cache", "pin_seconds")
         if pin_seconds:
@@ -109,5 +110,5 @@ class Steering:
         for namespace in namespaces[: 1 if whole_tenant else None]:
             scope = Scope(namespace, whole_tenant, prefix)
             uncached_requests += scheduler.stop_caching(scope)
-            removed += yield from CacheControl(scheduler.cache).purge(scope)
+            removed += yield from control_of(scheduler.cache).purge(scope)
         return Purged(vars(removed), uncached_requests)

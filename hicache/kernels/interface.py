@@ -12,7 +12,7 @@ from typing import Generic, Literal, NamedTuple, Protocol, TypeVar
 import torch
 
 from hicache.kernels.forms import Weight
-from hicache.layout import PageLayout
+from hicache.layout import LINE_FLOATS, PageLayout, StateUse, ceil_div
 
 Rows = TypeVar("Rows")
 Matrix = TypeVar("Matrix")
@@ -22,6 +22,8 @@ Matrix_contra = TypeVar("Matrix_contra", contravariant=True)
 ADAPTER_SLOTS = 64
 MAX_ADAPTER_RANK = 256
 MAX_MATRIX_RANK = 3 * MAX_ADAPTER_RANK  # queries, keys and values share a matrix
+MAX_KEY_DIM = 256  # in linear attention
+L2_EPSILON = 1e-6
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,10 +35,15 @@ class Span:
     pages: list[int]  # the sequence's page table, at least as far as the span reaches
     logit_rows: int  # how many of its last tokens need logits
     adapter: int | None = None  # a slot
+    state: StateUse | None = None  # without it, a recurrent model starts from zero and keeps nothing
 
     @property
     def end(self) -> int:
         return self.start + len(self.tokens)
+
+    @property
+    def unwritten_rows(self) -> int:
+        return min(max(self.state.first_written - self.start, 0), len(self.tokens)) if self.state else 0
 
 
 @dataclass(frozen=True)
@@ -106,6 +113,45 @@ class Attention:
 
 
 @dataclass(frozen=True)
+class DeltaShape:
+    """Of a linear-attention layer. Head sizes are multiples of 16."""
+
+    key_heads: int
+    key_dim: int
+    value_heads: int
+    value_dim: int
+    taps: int  # of the convolution over queries, keys and values
+
+    @property
+    def channels(self) -> int:
+        return 2 * self.key_heads * self.key_dim + self.value_heads * self.value_dim
+
+    @property
+    def tiles(self) -> int:
+        return ceil_div(self.value_dim, LINE_FLOATS)
+
+    @property
+    def history_lines(self) -> int:
+        return ceil_div(self.channels, LINE_FLOATS) * (self.taps - 1)
+
+    @property
+    def state_lines(self) -> int:
+        return self.history_lines + self.value_heads * self.tiles * self.key_dim
+
+
+@dataclass(frozen=True, eq=False)
+class DeltaRule:
+    """Each token decays a head's state, then adds strength * key * (value - key @ state). Tensors are placed."""
+
+    shape: DeltaShape
+    first_line: int  # of this layer's state
+    convolution: torch.Tensor  # [taps, channels]
+    decay_rates: torch.Tensor  # decay = exp(-rate * softplus(step + bias))
+    step_biases: torch.Tensor
+    norm: Norm  # of each head's answer
+
+
+@dataclass(frozen=True)
 class Activation:
     kind: Literal["silu", "gelu", "sigmoid", "tanh"] = "silu"  # GELU in its tanh form
     gated: bool = True  # applies to the first half of the columns, and multiplies that by the second
@@ -143,7 +189,7 @@ class StepOutput:
     """Valid until the next step."""
 
     logits: torch.Tensor  # [logit rows of each span in turn, vocabulary], float32
-    finite: torch.Tensor  # [spans]: whether all the KV that the span wrote is finite
+    finite: torch.Tensor  # [spans]: whether all the KV and state that the span wrote is finite
     states: Callable[[int], torch.Tensor]  # for a span's index: [its tokens, width], as given to `report`
 
 
@@ -180,6 +226,9 @@ class Ops(Protocol[Rows, Matrix_contra]):
 
     def attend(self, qkv: Rows, attention: Attention) -> Rows:
         """Rotate, write K and V to their pages, and attend causally to what the pages hold."""
+
+    def recur(self, x: Rows, rule: DeltaRule) -> Rows:
+        """Linear attention. The columns are queries, keys, values, the answers' gates, strengths and steps."""
 
     def last_rows(self, x: Rows) -> Rows:
         """The rows that need logits."""

@@ -4,13 +4,16 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
 
+import numpy as np
 import torch
 from torch.nn import functional
 
 from hicache.kernels.forms import Quantised
 from hicache.kernels.interface import (
+    L2_EPSILON,
     Activation,
     Attention,
+    DeltaRule,
     Experts,
     Forward,
     Linear,
@@ -21,7 +24,7 @@ from hicache.kernels.interface import (
     StepLimits,
     StepOutput,
 )
-from hicache.layout import BLOCK_TOKENS, PageLayout
+from hicache.layout import BLOCK_TOKENS, LINE_FLOATS, PageLayout
 
 
 @dataclass
@@ -160,6 +163,40 @@ class _SpanOps:
         totals = totals if attention.sinks is None else totals.logaddexp(attention.sinks[:, None, None])
         return torch.einsum("hqk,khd->qhd", (scores - totals).exp(), values).flatten(1)
 
+    def recur(self, x: torch.Tensor, rule: DeltaRule) -> torch.Tensor:
+        span, shape, floats = self._span, rule.shape, self._pages.view(torch.float32)
+        keys_width, values_width = shape.key_heads * shape.key_dim, shape.value_heads * shape.value_dim
+        inputs, gates, strengths, steps = x.split(
+            [shape.channels, values_width, shape.value_heads, shape.value_heads], 1
+        )
+        # The state lies in the layer's lines, though not in the order that the kernels use.
+        sizes = [(shape.taps - 1) * shape.channels, values_width * shape.key_dim]
+        page, place = divmod(
+            rule.first_line * LINE_FLOATS + np.arange(sum(sizes)), self._layout.page_lines * LINE_FLOATS
+        )
+        kept = floats[np.array(span.state.pages)[page], place] if span.state and span.start else torch.zeros(sum(sizes))
+        history, state = kept.split(sizes)
+        inputs, state = (
+            torch.cat([history.view(-1, shape.channels), inputs]),
+            state.view(shape.value_heads, shape.key_dim, -1),
+        )
+        mixed = functional.silu((inputs.unfold(0, shape.taps, 1) * rule.convolution.view(shape.taps, -1).T).sum(2))
+        both, values = mixed[:, : 2 * keys_width].unflatten(1, (-1, shape.key_dim)), mixed[:, 2 * keys_width :]
+        both = both / (both.square().sum(2, keepdim=True) + L2_EPSILON).sqrt()
+        queries, keys = both.repeat_interleave(shape.value_heads // shape.key_heads, 1)[..., None].chunk(2, 1)
+        decays, answers = (-rule.decay_rates * functional.softplus(steps + rule.step_biases)).exp(), []
+        for row, value in enumerate(values.unflatten(1, (shape.value_heads, 1, -1))):
+            state = state * decays[row, :, None, None]
+            state = state + keys[row] * (value - keys[row].mT @ state) * strengths[row, :, None, None].sigmoid()
+            answers.append((queries[row].mT @ state)[:, 0] / shape.key_dim**0.5)
+            for position, pages in span.state.saves if span.state else ():
+                if position == span.start + row + 1:
+                    floats[np.array(pages)[page], place] = torch.cat(
+                        [inputs[row + 1 : row + shape.taps].flatten(), state.flatten()]
+                    )
+        self.finite &= bool(state.isfinite().all())
+        return self.normalise(torch.stack(answers), rule.norm).flatten(1) * functional.silu(gates)
+
     def last_rows(self, x: torch.Tensor) -> torch.Tensor:
         return x[len(x) - self._span.logit_rows :]
 
@@ -178,9 +215,11 @@ class _SpanOps:
         positions = torch.arange(span.end)
         page = torch.tensor(span.pages)[positions // layout.page_size]
         block, token = positions % layout.page_size // BLOCK_TOKENS, positions % BLOCK_TOKENS
-        new, everything = ((page[start:], slice(None), block[start:], token[start:]) for start in (span.start, 0))
+        new, everything = (
+            (page[start:], slice(None), block[start:], token[start:]) for start in (span.start + span.unwritten_rows, 0)
+        )
         scales = blocks[..., 2 * size :].view(torch.float32).chunk(2, dim=-1) if layout.is_quantised else ()
-        for half, rows in enumerate(keys_and_values):
+        for half, rows in enumerate(rows[span.unwritten_rows :] for rows in keys_and_values):
             if scales:
                 scales[half][new] = rows.abs().amax(-1) / 127
                 rows = (rows / scales[half][new][..., None]).nan_to_num().round()

@@ -9,7 +9,7 @@ from hicache import progress
 from hicache.kernels.interface import Activation, Backend, Matrix, Norm, Ops, Rows
 from hicache.models.layer_inputs import LayerInputs
 from hicache.models.mixers import mixer
-from hicache.models.mixtures import ExpertsBesideMlp, MixtureOfExperts
+from hicache.models.mixtures import ExpertsBesideMlp, MixtureOfExperts, WithSharedExpert
 from hicache.models.modules import Builder, Modules, Tensors
 from hicache.models.parts import Block, Mlp, NormalisedResult, Projected
 from hicache.models.spec import ModelSpec
@@ -81,7 +81,7 @@ def _feed_forward(layer: Builder[Matrix], index: int) -> Block[Matrix]:
         return _normalised(layer, Mlp(builder, size), spec.names.mlp_norms[1:])
     if spec.experts.beside_mlp:
         return ExpertsBesideMlp(layer, spec.experts, Mlp(builder, size))
-    return MixtureOfExperts(builder, spec.experts)
+    return (WithSharedExpert if spec.experts.shared_size else MixtureOfExperts)(builder, spec.experts)
 
 
 def _normalised(layer: Builder[Matrix], block: Projected[Matrix], norm_names: tuple[str, ...]) -> Block[Matrix]:

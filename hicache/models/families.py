@@ -11,7 +11,7 @@ import torch
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from hicache.errors import ConfigError
-from hicache.kernels.interface import Activation, Rope
+from hicache.kernels.interface import MAX_KEY_DIM, Activation, DeltaShape, Rope
 from hicache.models.spec import ExpertsSpec, ModelSpec, Names
 
 Family = Callable[[Any, int], ModelSpec]
@@ -57,6 +57,37 @@ def _qwen3_moe(config: Any, length: int) -> ModelSpec:
         config.num_experts, config.num_experts_per_tok, config.moe_intermediate_size, config.norm_topk_prob, dense
     )
     return replace(_mistral(config, length), qk_norm=True, experts=experts)
+
+
+def _qwen3_5(config: Any, length: int) -> ModelSpec:
+    keys, values = (
+        (config.linear_num_key_heads, config.linear_key_head_dim),
+        (config.linear_num_value_heads, config.linear_value_head_dim),
+    )
+    delta = DeltaShape(*keys, *values, config.linear_conv_kernel_dim)
+    if delta.key_dim % 16 or delta.value_dim % 16 or delta.key_dim > MAX_KEY_DIM or delta.value_heads % delta.key_heads:
+        raise ConfigError(
+            f"linear attention needs head sizes in steps of 16, keys of at most {MAX_KEY_DIM}, and whole groups"
+        )
+    if "full_attention" not in config.layer_types or config.hidden_act != "silu":
+        raise ConfigError(f"{config.model_type} needs SiLU, and at least one layer of full attention")
+    recurrent = tuple(index for index, kind in enumerate(config.layer_types) if kind == "linear_attention")
+    return replace(
+        _llama(config, length),
+        qk_norm=True,
+        norm="rms_from_one",
+        gated_attention=True,
+        recurrent_layers=recurrent,
+        delta=delta,
+    )
+
+
+def _qwen3_5_moe(config: Any, length: int) -> ModelSpec:
+    shared_size = config.shared_expert_intermediate_size
+    experts = ExpertsSpec(
+        config.num_experts, config.num_experts_per_tok, config.moe_intermediate_size, True, shared_size=shared_size
+    )
+    return replace(_qwen3_5(config, length), experts=experts)
 
 
 def _ministral3(config: Any, length: int) -> ModelSpec:
@@ -177,9 +208,12 @@ FAMILIES: dict[str, Family] = {
     "phi3": _phi3,
     "qwen2": _qwen2,
     "qwen3": _qwen3,
+    "qwen3_5_moe_text": _qwen3_5_moe,
+    "qwen3_5_text": _qwen3_5,
     "qwen3_moe": _qwen3_moe,
 }
-MULTIMODAL = ("gemma3", "gemma4", "gemma4_unified", "mistral3")  # their `text_config` has one of the types above
+# Their `text_config` has one of the types above.
+MULTIMODAL = ("gemma3", "gemma4", "gemma4_unified", "mistral3", "qwen3_5", "qwen3_5_moe")
 
 
 def family(model_type: str | None) -> Family:
@@ -194,7 +228,7 @@ def _common(config: Any, rope: Rope, activation: str) -> ModelSpec:
     return ModelSpec(
         vocab_size=config.vocab_size,
         hidden_size=config.hidden_size,
-        mlp_size=config.intermediate_size,
+        mlp_size=getattr(config, "intermediate_size", 0),
         layers=config.num_hidden_layers,
         heads=config.num_attention_heads,
         kv_heads=config.num_key_value_heads,

@@ -2,7 +2,7 @@
 
 import torch
 
-from hicache.kernels.interface import Attention, Matrix, Norm, Ops, Rows
+from hicache.kernels.interface import Activation, Attention, DeltaRule, DeltaShape, Matrix, Norm, Ops, Rows
 from hicache.models.modules import Builder
 from hicache.models.parts import Projected, named_outputs
 
@@ -58,8 +58,45 @@ class KeysAsValuesAttention(SelfAttention[Matrix]):
         return {"q_proj": query_width, "k_proj": kv_width}
 
 
+class GatedAttention(SelfAttention[Matrix]):
+    def features(self, ops: Ops[Rows, Matrix], x: Rows) -> Rows:
+        projected = ops.linear(x, self._qkv)
+        gates = ops.activate(ops.take(projected, self._gate_columns), Activation("sigmoid", gated=False))
+        return ops.multiply(ops.attend(ops.take(projected, self._qkv_columns), self._attention), gates)
+
+    def _outputs(self, builder: Builder[Matrix], query_width: int, kv_width: int) -> dict[str, int]:
+        head_dim, end = builder.spec.head_dim, 2 * query_width
+        heads = tuple(range(start, start + head_dim) for start in range(0, end, head_dim))  # a query, then its gate
+        self._qkv_columns, self._gate_columns = (*heads[::2], range(end, end + 2 * kv_width)), heads[1::2]
+        return super()._outputs(builder, end, kv_width)
+
+
+class LinearAttention(Projected[Matrix]):
+    def __init__(self, builder: Builder[Matrix], shape: DeltaShape, first_line: int) -> None:
+        spec, heads, width = builder.spec, shape.value_heads, shape.value_heads * shape.value_dim
+        outputs = {"in_proj_qkv": shape.channels, "in_proj_z": width, "in_proj_b": heads, "in_proj_a": heads}
+        self._input = builder.projection(outputs, spec.hidden_size)
+        self.output = builder.projection({"out_proj": spec.hidden_size}, width)
+        self._rule = DeltaRule(
+            shape,
+            first_line,
+            builder.vector("conv1d.weight", shape.channels, 1, shape.taps, convert=lambda weight: weight[:, 0].T),
+            builder.vector("A_log", heads, convert=torch.exp),
+            builder.vector("dt_bias", heads),
+            Norm(builder.vector("norm.weight", shape.value_dim), spec.norm_epsilon),
+        )
+
+    def features(self, ops: Ops[Rows, Matrix], x: Rows) -> Rows:
+        return ops.recur(ops.linear(x, self._input), self._rule)
+
+
 def mixer(layer: Builder[Matrix], index: int) -> Projected[Matrix]:
     spec, builder = layer.spec, layer.under(layer.spec.names.attention)
+    if spec.delta and index in spec.recurrent_layers:
+        first_line = spec.recurrent_layers.index(index) * spec.delta.state_lines
+        return LinearAttention(layer.under("linear_attn"), spec.delta, first_line)
+    if spec.gated_attention:
+        return GatedAttention(builder, index)
     if spec.shares_kv(index):
         return SharedKvAttention(builder, index)
     if spec.full_keys_as_values and not spec.window(index):

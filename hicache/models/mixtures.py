@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Generic
 
-from hicache.kernels.interface import Experts, Matrix, Norm, Ops, Rows
+from hicache.kernels.interface import Activation, Experts, Matrix, Norm, Ops, Rows
 from hicache.models.modules import Builder
 from hicache.models.parts import Mlp
 from hicache.models.spec import ExpertsSpec
@@ -16,6 +16,17 @@ class MixtureOfExperts(Generic[Matrix]):
 
     def __call__(self, ops: Ops[Rows, Matrix], residual: Rows, x: Rows) -> Rows:
         return ops.add_experts(residual, x, ops.linear(x, self._router), self._experts)
+
+
+class WithSharedExpert(MixtureOfExperts[Matrix]):
+    def __init__(self, builder: Builder[Matrix], experts: ExpertsSpec) -> None:
+        super().__init__(builder, experts)
+        self._shared = Mlp(builder.under("shared_expert"), experts.shared_size)
+        self._gate = builder.projection({"shared_expert_gate": 1}, builder.spec.hidden_size)
+
+    def __call__(self, ops: Ops[Rows, Matrix], residual: Rows, x: Rows) -> Rows:
+        share = ops.activate(ops.linear(x, self._gate), Activation("sigmoid", gated=False))
+        return super().__call__(ops, ops.add(residual, ops.multiply(self._shared.result(ops, x), share)), x)
 
 
 class ExpertsBesideMlp(Generic[Matrix]):

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 import torch
 
-from hicache.kernels.interface import Activation, Rope
+from hicache.kernels.interface import Activation, DeltaShape, Rope
 from hicache.layout import PageLayout
 
 
@@ -39,6 +39,7 @@ class ExpertsSpec:
     renormalises: bool
     dense_layers: tuple[int, ...] = ()
     has_bias: bool = False
+    shared_size: int = 0  # of an expert that every token uses, through a gate
     beside_mlp: bool = False  # a dense MLP and the experts each have norms of their own, and their results add up
     interleaved: bool = False  # whether a stack of experts is [experts, inputs, outputs], with gate and up alternating
 
@@ -78,6 +79,9 @@ class ModelSpec:
     layer_input_size: int = 0  # of the embedding that each layer gets for itself
     layer_scales: bool = False  # whether each layer ends by scaling the residual stream
     logit_cap: float | None = None
+    gated_attention: bool = False  # each query head comes with a gate for its result
+    recurrent_layers: tuple[int, ...] = ()  # those with linear attention, which have state instead of KV
+    delta: DeltaShape | None = None
 
     def window(self, layer: int) -> int | None:
         return self.windows[layer] if self.windows else None
@@ -97,14 +101,18 @@ class ModelSpec:
     def page_layout(self, page_size: int, dtype: torch.dtype) -> PageLayout:
         shapes = [self.kv_shape(layer) for layer in self._writers()]
         tail = PageLayout(shapes.count(shapes[-1]), *shapes[-1], page_size, dtype) if shapes[-1] != shapes[0] else None
-        return PageLayout(len(shapes), *shapes[0], page_size, dtype, tail)
+        state_lines = len(self.recurrent_layers) * self.delta.state_lines if self.delta else 0
+        return PageLayout(len(shapes), *shapes[0], page_size, dtype, tail, state_lines)
 
     def identity(self) -> dict[str, Any]:
         return _set_fields(self)
 
     def _writers(self) -> list[int]:
         """The layers that write KV, in the order of a page."""
-        return sorted((layer for layer in range(self.layers) if not self.shares_kv(layer)), key=self.kv_shape)
+        return sorted(
+            set(range(self.layers - self.shared_kv_layers)) - set(self.recurrent_layers),
+            key=lambda layer: (self.kv_shape(layer), layer),
+        )
 
 
 def _set_fields(value: Any) -> Any:

@@ -72,6 +72,7 @@ def main(capability):
         launch_everything(SHAPES["Qwen3-0.6B"], torch.float16, torch.int8, **newer)
         gemma4 = {"layers": 3, "windows": (100, None, 100), "shared_kv_layers": 1, "layer_input_size": 0}
         launch_everything({"model_type": "gemma4_text"}, torch.bfloat16, torch.bfloat16, **gemma4)
+        launch_everything(SHAPES["Qwen3.5-0.8B"], torch.bfloat16, torch.bfloat16, layers=2, recurrent_layers=(0,))
         launch_cases(torch.bfloat16)
     print(json.dumps(shared_bytes))
 

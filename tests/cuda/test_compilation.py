@@ -15,5 +15,6 @@ def test_every_kernel_compiles_and_fits(capability, shared_limit_bytes, pytestco
     command = [sys.executable, "-m", "tests.cuda.compile_only", str(capability)]
     shared_bytes = json.loads(subprocess.check_output(command, env=environment, cwd=pytestconfig.rootpath))
     kernels = {"_activate", "_attend", "_merge", "_move", "_normalise", "_rope", "_sample"}
-    assert shared_bytes.keys() == kernels | ({"_decode", "_multiply"} if capability == 80 else set())
+    rarer = {"_decode", "_multiply", "_convolve", "_save_history", "_recur", "_gate"}
+    assert shared_bytes.keys() == kernels | (rarer if capability == 80 else set())
     assert max(shared_bytes.values()) <= shared_limit_bytes

@@ -7,7 +7,7 @@ from hicache import ConfigError, SamplingParams
 from hicache.engine.platforms import cuda_check
 from hicache.kernels.cuda import rowwise
 from tests.checkpoints import assert_matches_transformers, random_tokens, save_checkpoint
-from tests.models.registry import GEMMA4
+from tests.models.registry import GEMMA4, QWEN35
 
 pytestmark = pytest.mark.triton
 
@@ -65,6 +65,19 @@ def test_layers_of_two_shapes_pass_the_check_through_the_host(start, device, tmp
     engine = start(folder, device="cuda", device_cache_size="1MB", max_num_batched_tokens=8, max_num_seqs=1)
     [result] = engine.generate([prompt := random_tokens(7, 0)], PARAMS.model_copy(update={"max_tokens": 2}))
     assert_matches_transformers(folder, prompt, result, tolerance=0.1 if dtype == torch.bfloat16 else 0.02)
+
+
+def test_recurrent_state_is_restored_from_the_device_and_from_storage(start, device, tmp_path, dtype, monkeypatch):
+    monkeypatch.setattr(cuda_check, "_TOKENS", 12)
+    small = {"layer_types": QWEN35["layer_types"][1:], "linear_num_key_heads": 1, "linear_num_value_heads": 1}
+    folder = save_checkpoint(tmp_path / "model", "qwen3_5_text", dtype, **QWEN35 | SMALL | small)
+    engine = start(folder, device="cuda", device_cache_size="1MB", max_num_batched_tokens=12, max_num_seqs=1)
+    for tier in (None, "device", "storage"):
+        if tier == "storage":
+            engine.flush_cache()
+        [result] = engine.generate([prompt := random_tokens(18, 0)], PARAMS.model_copy(update={"max_tokens": 2}))
+        assert result.cached_tokens == result.cached_tokens_by_tier.get(tier, 0) == (16 if tier else 0)
+        assert_matches_transformers(folder, prompt, result, tolerance=0.1 if dtype == torch.bfloat16 else 0.02)
 
 
 def test_overlapping_steps_survive_batching_and_preemption(start_gpu, check):

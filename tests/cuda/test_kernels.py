@@ -1,5 +1,7 @@
 """Each Triton kernel against the reference."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -7,7 +9,7 @@ from hicache.kernels.cuda.backend import CudaBackend
 from hicache.kernels.cuda.pages import allocate_pool
 from hicache.kernels.interface import Activation, Norm
 from hicache.kernels.reference import ReferenceBackend
-from hicache.layout import PageLayout
+from hicache.layout import PageLayout, StateUse
 from hicache.tiers import cuda
 from hicache.tiers.cuda import CudaPages, PinnedPages
 from hicache.workers import Workers
@@ -88,6 +90,21 @@ def test_attention_and_rope(device, dtype, shape, multiprocessors):
     host = PinnedPages(device, pair.layout, len(used))
     pair.pages.offload(used, host, list(range(len(used)))).result()
     harness.assert_same_pages(pair.layout, host.tensor, pair.reference_pages[used], 4 * pair.tolerance)
+
+
+@pytest.mark.parametrize("int8", [False, True])
+def test_linear_attention(device, dtype, int8):
+    shape = replace(harness.DELTA, key_heads=1, value_heads=2) if int8 else replace(harness.DELTA, value_dim=16)
+    pair = Pair(device, dtype, harness.delta_case(shape, int8=int8))
+    pair.step.capture_graphs()
+    for parts in harness.STATE_STEPS:
+        pair.check([harness.state_span(sequence(40, seed)[0], *part) for seed, part in enumerate(parts)])
+
+
+def test_kv_that_a_state_lags_behind_is_read_and_not_written(device, dtype):
+    pair, (tokens, pages) = Pair(device, dtype, attention_case()), sequence(20, 0)
+    pair.check([span(tokens, pages, 0, 20)])
+    pair.check([replace(span([0] * 16 + tokens[16:], pages, 2, 20), state=StateUse([], [], first_written=16))])
 
 
 def test_graphs_serve_smaller_batches_and_longer_contexts(device, dtype):

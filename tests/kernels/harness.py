@@ -7,8 +7,20 @@ from dataclasses import dataclass, replace
 import torch
 
 from hicache.kernels.forms import Codes, Quantised
-from hicache.kernels.interface import Activation, Attention, Experts, Linear, LowRank, Norm, Rope, Span, StepLimits
-from hicache.layout import PageLayout
+from hicache.kernels.interface import (
+    Activation,
+    Attention,
+    DeltaRule,
+    DeltaShape,
+    Experts,
+    Linear,
+    LowRank,
+    Norm,
+    Rope,
+    Span,
+    StepLimits,
+)
+from hicache.layout import PageLayout, StateUse
 
 LIMITS = StepLimits(tokens=320, sequences=320, context_tokens=1024)
 POOL_PAGES = 200
@@ -28,9 +40,11 @@ class Case:
     page_size: int = 16
     int8: bool = False
     mixed: bool = False  # whether the first layer, which no case uses, has another shape
+    state_lines: int = 0
 
     def layout(self, dtype):
         layout = PageLayout(2, self.kv_heads, self.head_dim, self.page_size, torch.int8 if self.int8 else dtype)
+        layout = replace(layout, state_lines=self.state_lines)
         return replace(layout, kv_heads=3, head_dim=16, tail=replace(layout, layers=1)) if self.mixed else layout
 
     def forward(self, backend):
@@ -67,6 +81,43 @@ def attention_case(
         return lambda ops, x: ops.attend(ops.attend(x, attention), reader)
 
     return Case((heads + 2 * kv_heads) * head_dim, build, table, kv_heads, head_dim, page_size, int8, newer)
+
+
+DELTA = DeltaShape(key_heads=2, key_dim=16, value_heads=4, value_dim=48, taps=4)
+
+
+def delta_case(shape=DELTA, table=None, **layout):
+    def build(backend):
+        sizes = [shape.taps * shape.channels, shape.value_heads, shape.value_heads, shape.value_dim]
+        convolution, rates, biases, weight = (
+            backend.place(random_tensor(size, seed=seed)) for seed, size in enumerate(sizes)
+        )
+        rule = DeltaRule(shape, 5, convolution, (2 * rates - 3).exp(), biases, Norm(weight, 1e-3))
+        return lambda ops, x: ops.recur(x, rule)
+
+    width = shape.channels + shape.value_heads * (shape.value_dim + 2)
+    return Case(width, build, table, **{"kv_heads": 2, "head_dim": 64} | layout, state_lines=5 + shape.state_lines)
+
+
+def state_span(tokens, start, end, source, saves):
+    """A state is named by a number, and lies on ten scattered pages. `saves` maps positions to states."""
+
+    def pages(state):
+        return random.Random(state).sample(range(10 * state, 10 * state + 10), 10)
+
+    state = StateUse(pages(source), [(position, pages(target)) for position, target in saves.items()])
+    return Span(tokens[start:end], start, [0] * 64, end - start, state=state)
+
+
+# Each step is spans of two sequences: (start, end, source, saves). They save on the way, go on from a
+# snapshot, are shorter than the convolution, and drop a draft.
+STATE_STEPS = [
+    [(0, 37, 1, {16: 2, 32: 3, 37: 1}), (0, 1, 4, {1: 4})],
+    [(37, 39, 1, {39: 1}), (1, 9, 4, {2: 4})],
+    [(39, 40, 1, {40: 1}), (2, 3, 4, {3: 4})],
+    [(16, 40, 2, {40: 1}), (3, 20, 4, {20: 4})],
+    [(32, 33, 3, {}), (20, 21, 4, {})],
+]
 
 
 def bind(backend, case):

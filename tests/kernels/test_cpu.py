@@ -9,20 +9,24 @@ from numba.extending import is_jitted
 from hicache.kernels.cpu.backend import CpuBackend
 from hicache.kernels.interface import Activation, Norm
 from hicache.kernels.reference import ReferenceBackend
+from hicache.layout import StateUse
 from tests.kernels.harness import (
     ADAPTER_ROWS,
     CASES,
+    STATE_STEPS,
     TOKENS,
     WIDTH,
     Case,
     assert_same_pages,
     attention_case,
     bind,
+    delta_case,
     projection,
     random_tensor,
     sequence,
     single_rows,
     span,
+    state_span,
 )
 
 
@@ -165,3 +169,28 @@ def test_overflow_is_reported_for_its_own_span_only(column, int8, value):
     output = step([span([1, 2], [5], 0, 2), span([7, 2], [3], 0, 2)])
     assert output.finite.tolist() == [True, False]
     assert output.logits[0].isfinite().all()
+
+
+def test_linear_attention_matches_the_reference_and_is_the_same_in_any_chunk():
+    (step, _), (reference, _) = (bind(backend, delta_case()) for backend in (CpuBackend(threads=3), ReferenceBackend()))
+    texts = [sequence(40, seed)[0] for seed in (0, 1)]
+    whole = [step([state_span(tokens, 0, 40, 9, {})]).logits.clone() for tokens in texts]
+    for parts in STATE_STEPS:
+        spans = [state_span(tokens, *part) for tokens, part in zip(texts, parts, strict=True)]
+        logits = step(spans).logits
+        torch.testing.assert_close(logits, reference(spans).logits, atol=1e-4, rtol=1e-4)
+        assert torch.equal(logits, torch.cat([own[part[0] : part[1]] for own, part in zip(whole, parts, strict=True)]))
+
+
+def test_a_state_that_is_not_finite_is_reported():
+    table = random_tensor(TOKENS, delta_case().width, seed=1)
+    table[7, 40] = float("inf")
+    step, _ = bind(CpuBackend(threads=2), delta_case(table=table))
+    assert step([state_span([1, 2], 0, 2, 1, {}), state_span([7, 2], 0, 2, 2, {})]).finite.tolist() == [True, False]
+
+
+def test_kv_that_a_state_lags_behind_is_read_and_not_written():
+    (step, _), (tokens, pages) = bind_attention(CpuBackend(threads=2)), sequence(40, 0)
+    expected = step([span(tokens, pages, 0, 40)]).logits.clone()
+    lagging = replace(span(tokens[:8] + [0] * 24 + tokens[32:], pages, 8, 40), state=StateUse([], [], first_written=32))
+    assert torch.equal(step([lagging]).logits, expected)

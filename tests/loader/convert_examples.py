@@ -27,6 +27,13 @@ FILES = {
         "gemma4",
     ),
     "gpt-oss": ("gpt_oss", {"swiglu_limit": 7.0, "rope_parameters": _YARN | {"truncate": False}}, None),
+    "qwen35": ("qwen3_5_text", {"linear_value_head_dim": 16}, "qwen3_5"),
+    "qwen35-q8_0": ("qwen3_5_text", {"linear_value_head_dim": 16}, None),
+    "qwen35moe": (
+        "qwen3_5_moe_text",
+        {"linear_value_head_dim": 16, "moe_intermediate_size": 16, "shared_expert_intermediate_size": 32},
+        "qwen3_5_moe",
+    ),
     "mistral3": (
         "ministral3",
         {
@@ -76,7 +83,15 @@ def main(source):
                 to_mxfp4(folder)
             if name.startswith("gemma4"):
                 save_gemma_tokenizer(folder)
-            arguments = ["", scratch, "--outtype", "bf16", "--outfile", str(CONVERTED / f"{name}.gguf")]
+            arguments = [
+                "",
+                scratch,
+                "--outtype",
+                "q8_0" if "q8_0" in name else "bf16",
+                "--outfile",
+                str(CONVERTED / f"{name}.gguf"),
+            ]
+            arguments += ["--model-name", name] + ["--no-mtp"] * name.startswith("qwen35")
             # The converter knows only published vocabularies.
             with (
                 mock.patch("sys.argv", arguments),

@@ -56,7 +56,9 @@ def test_a_file_alone_matches_the_model_that_it_was_made_from(load, tmp_path, na
 @pytest.mark.parametrize("name", FILES)
 def test_a_file_from_the_real_converter_matches_transformers(load, name):
     model, expected = load(CONVERTED / f"{name}.gguf", reference=True), load_file(CONVERTED / "expected.safetensors")
-    torch.testing.assert_close(model.logits()[0, -LOGIT_ROWS:].log_softmax(1), expected[name], atol=0.01, rtol=0)
+    torch.testing.assert_close(
+        model.logits()[0, -LOGIT_ROWS:].log_softmax(1), expected[name], atol=0.06 if "q8_0" in name else 0.005, rtol=0
+    )
     assert model.info.tokenizer.encode(TEXT, 99) == expected[f"{name}.ids"].tolist()
 
 

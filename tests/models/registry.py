@@ -24,6 +24,14 @@ GEMMA4 = {
     "vocab_size_per_layer_input": 259,
 }
 KEYS_AS_VALUES = {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "num_kv_shared_layers": 0}
+QWEN35 = {
+    "layer_types": ["linear_attention", "linear_attention", "full_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 48,
+    "initializer_range": 0.08,
+}
 
 
 @dataclass(frozen=True)
@@ -53,6 +61,18 @@ EXAMPLES = {
     "qwen3": Example("qwen3", WINDOWS),
     "qwen3_moe": Example(
         "qwen3_moe", {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 96, "mlp_only_layers": [1]}
+    ),
+    "qwen3_5_text": Example("qwen3_5_text", QWEN35, transformers=">=5.2"),
+    "qwen3_5_moe_text": Example(
+        "qwen3_5_moe_text",
+        QWEN35
+        | {
+            "num_experts": 3,
+            "num_experts_per_tok": 2,
+            "moe_intermediate_size": 96,
+            "shared_expert_intermediate_size": 96,
+        },
+        transformers=">=5.2",
     ),
     "phi3": Example("phi3", {"pad_token_id": None, "sliding_window": 70}),
     # Transformers takes the long factors only once a prompt is long; we take them from the start.
@@ -114,11 +134,14 @@ EXAMPLES = {
 }
 
 VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+QWEN_VISION = {"hidden_size": 16, "intermediate_size": 16, "depth": 1, "num_heads": 2, "out_hidden_size": 16}
 # For each multimodal type, the example that is its text decoder, and the rest of its config.
 WRAPPERS = {
     "gemma3": ("gemma3_text", {"vision_config": VISION}),
     "gemma4": ("gemma4_text", {"vision_config": VISION | {"num_key_value_heads": 2, "position_embedding_size": 4}}),
     "gemma4_unified": ("gemma4_unified_text", {}),
+    "qwen3_5": ("qwen3_5_text", {"vision_config": QWEN_VISION}),
+    "qwen3_5_moe": ("qwen3_5_moe_text", {"vision_config": QWEN_VISION}),
     "mistral3": (
         "ministral3",
         {"vision_config": VISION | {"model_type": "pixtral", "head_dim": 8}, "tie_word_embeddings": False},

@@ -40,7 +40,7 @@ def test_a_tiny_checkpoint_matches_transformers_cold_and_cached(start, tmp_path,
     for prompt, result in zip(prompts, cold, strict=True):
         assert_matches_transformers(folder, prompt, result, tolerance=0.03)
     [cached] = engine.generate(prompts[1:], PARAMS)
-    assert cached.cached_tokens == 699 and cached.logprobs == cold[1].logprobs
+    assert cached.cached_tokens == (688 if "qwen3_5" in name else 699) and cached.logprobs == cold[1].logprobs
 
 
 @pytest.mark.parametrize("name", FAMILIES)
@@ -102,7 +102,10 @@ def test_what_we_lack_is_refused_by_name(start, tmp_path, settings, cause):
         start(save_checkpoint(tmp_path / "model", **settings))
 
 
-@pytest.mark.parametrize(("name", "parameters"), [("Llama-3.1-8B", 8_030_261_248), ("Qwen3-0.6B", 596_049_920)])
+@pytest.mark.parametrize(
+    ("name", "parameters"),
+    [("Llama-3.1-8B", 8_030_261_248), ("Qwen3-0.6B", 596_049_920), ("Qwen3.5-0.8B", 752_393_024)],
+)
 def test_built_in_shapes_have_the_published_sizes(name, parameters):
     spec = ModelInfo.load(ModelConfig(model=name, load_format="dummy")).spec
     tensors = Mock(has=lambda _: False, vector=lambda _m, _k, shape: torch.empty(shape))

@@ -10,7 +10,7 @@ from hicache.kernels.cuda.backend import CudaBackend
 from hicache.kernels.cuda.device import CudaDevice
 from hicache.kernels.interface import Span, StepLimits
 from hicache.kernels.reference import ReferenceBackend
-from hicache.layout import PageLayout, ceil_div
+from hicache.layout import PageLayout, StateUse, ceil_div
 from hicache.loader.dummy import DummyCheckpoint
 from hicache.models.decoder import Decoder
 from hicache.models.spec import ModelSpec
@@ -24,8 +24,9 @@ _SMALL = 128
 def check_kernels(
     device: CudaDevice, backend: CudaBackend, spec: ModelSpec, layout: PageLayout, watchers: Executor
 ) -> None:
+    small = _small(spec)
     try:
-        error = _worst_error(device, backend, spec, layout, watchers)
+        error = _worst_error(device, backend, small, small.page_layout(layout.page_size, layout.dtype), watchers)
     except ConfigError:
         raise
     except Exception as failure:  # Triton's compiler, its C compiler and the driver each have their own kinds
@@ -40,19 +41,30 @@ def check_kernels(
         )
 
 
+def _small(spec: ModelSpec) -> ModelSpec:
+    """One narrow layer of each kind that the model has."""
+    windows, shared = tuple(dict.fromkeys(spec.windows)), min(spec.shared_kv_layers, 1)
+    recurrent = (0,) if spec.recurrent_layers else ()
+    return replace(
+        spec,
+        vocab_size=_SMALL,
+        hidden_size=_SMALL,
+        mlp_size=_SMALL,
+        layers=(len(windows) or 1) + shared + len(recurrent),
+        windows=windows + windows[:shared],
+        shared_kv_layers=shared,
+        shared_mlp_size=None,
+        recurrent_layers=recurrent,
+        learned_positions=spec.learned_positions and _TOKENS,
+        experts=spec.experts and replace(spec.experts, count=2, active=2, mlp_size=_SMALL, dense_layers=()),
+    )
+
+
 def _worst_error(
     device: CudaDevice, backend: CudaBackend, spec: ModelSpec, layout: PageLayout, watchers: Executor
 ) -> float:
-    """Prefill, a round trip through the host, and decode, on a small layer of each kind that the model has."""
-    windows, shared = tuple(dict.fromkeys(spec.windows)), min(spec.shared_kv_layers, 1)
-    experts = spec.experts and replace(spec.experts, count=2, active=2, mlp_size=_SMALL, dense_layers=())
-    spec = replace(spec, vocab_size=_SMALL, hidden_size=_SMALL, mlp_size=_SMALL, experts=experts)
-    spec = replace(
-        spec, layers=(len(windows) or 1) + shared, windows=windows + windows[:shared], shared_kv_layers=shared
-    )
-    spec = replace(spec, learned_positions=spec.learned_positions and _TOKENS, shared_mlp_size=None)
-    layout = spec.page_layout(layout.page_size, layout.dtype)
-    limits, count = StepLimits(_TOKENS, 2, _TOKENS), ceil_div(_TOKENS, layout.page_size)
+    """Prefill, a round trip through the host, and decode."""
+    limits, count = StepLimits(_TOKENS, 2, _TOKENS), ceil_div(_TOKENS, layout.page_size) + layout.state_pages
     tensors = DummyCheckpoint(backend.kv_dtype, torch.device("cpu"), "CPU")
 
     reference_backend = ReferenceBackend(backend.kv_dtype)
@@ -65,11 +77,15 @@ def _worst_error(
     tokens = [7 * position % _SMALL for position in range(_TOKENS)]
     first_pages, second_pages = list(range(count)), list(range(count, 2 * count))
 
+    def span_of(start: int, end: int, table: list[int]) -> Span:
+        state_pages = table[count - layout.state_pages :]
+        return Span(tokens[start:end], start, table, logit_rows=1, state=StateUse(state_pages, [(end, state_pages)]))
+
     def error_of(start: int, end: int, table: list[int]) -> torch.Tensor:
-        span, layer_loads = Span(tokens[start:end], start, table, logit_rows=1), pages.take_layer_loads()
+        span, layer_loads = span_of(start, end, table), pages.take_layer_loads()
         logits: list[torch.Tensor] = []
         device.compute.submit(lambda: logits.append(device.download(step([span], layer_loads).logits))).synchronize()
-        expected = reference([replace(span, pages=first_pages)]).logits
+        expected = reference([span_of(start, end, first_pages)]).logits
         return (logits[0] - expected).norm() / expected.norm()
 
     errors = [error_of(0, _TOKENS - 10, first_pages)]

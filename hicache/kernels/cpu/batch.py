@@ -9,9 +9,10 @@ from hicache.kernels.cpu.attention import ITEM_WORDS, SEGMENT_BLOCKS, SEGMENT_TO
 from hicache.kernels.cpu.matmul import RUN_WORDS
 from hicache.kernels.interface import Span, StepLimits
 from hicache.kernels.packed import adapter_runs
+from hicache.kernels.states import most_state_words, state_words
 from hicache.layout import BLOCK_TOKENS, PageLayout, ceil_div
 
-TOKEN_AXIS, OUTPUT_AXIS, ITEM_AXIS, ADAPTER_AXIS = range(4)
+TOKEN_AXIS, OUTPUT_AXIS, ITEM_AXIS, ADAPTER_AXIS, SPAN_AXIS = range(5)
 
 _ITEM_ROWS = 32  # a longer span is shared out among threads by rows, a shorter one by segments
 _ADAPTER_RUN_ROWS = 48
@@ -28,12 +29,13 @@ class Batch:
         self.max_slots = limits.tokens + _SPLIT_SLOTS
         table_blocks = ceil_div(limits.context_tokens, layout.page_size) * self._block_offsets.shape[1]
 
-        self.extents = np.zeros(4, np.int64)
-        self.tokens, self.positions, self.overflowed = np.zeros((3, limits.tokens), np.int64)
+        self.extents = np.zeros(5, np.int64)
+        self.tokens, self.positions, self.row_spans, self.overflowed = np.zeros((4, limits.tokens), np.int64)
         self.row_slots = np.zeros(limits.tokens + 1, np.int64)
         self.output_rows = np.zeros(limits.logit_rows, np.int64)
         self.items = np.zeros((self.max_slots, ITEM_WORDS), np.int64)
         self.adapter_runs = np.zeros((limits.tokens, RUN_WORDS), np.int64)
+        self.state_words = np.zeros(most_state_words(layout, limits) if layout.state_lines else 0, np.int64)
         # Where each block starts in the pool, for each part of the layout. Prefetching reads one segment past the end.
         self.tables = np.zeros((len(layout.parts), limits.sequences * table_blocks + SEGMENT_BLOCKS), np.int64)
         self.row_blocks = np.zeros((len(layout.parts), limits.tokens), np.int64)
@@ -50,13 +52,17 @@ class Batch:
         self.items[: len(items)] = items
         if runs := adapter_runs(ordered, _ADAPTER_RUN_ROWS):
             self.adapter_runs[: len(runs)] = runs
+        if len(self.state_words):
+            words = state_words(ordered, len(spans))
+            self.state_words[: len(words)] = words
+            self.row_spans[: rows[-1].stop] = np.repeat(range(len(spans)), [len(span.tokens) for span in ordered])
 
         rows = [span_rows for _, span_rows in sorted(zip(order, rows, strict=True))]
         outputs = [
             row for span, own in zip(spans, rows, strict=True) for row in range(own.stop - span.logit_rows, own.stop)
         ]
         self.output_rows[: len(outputs)] = outputs
-        self.extents[:] = sum(len(span.tokens) for span in spans), len(outputs), len(items), len(runs)
+        self.extents[:] = sum(len(span.tokens) for span in spans), len(outputs), len(items), len(runs), len(spans)
         self.overflowed[:] = 0
         return rows
 
@@ -72,6 +78,8 @@ class Batch:
             self.tokens[span_rows] = span.tokens
             self.positions[span_rows] = positions
             self.row_blocks[:, span_rows] = table[:, positions // BLOCK_TOKENS]
+            if span.state:
+                self.row_blocks[:, span_rows.start : span_rows.start + span.unwritten_rows] = -1
         return table_starts[:-1]
 
     def _plan_attention(self, spans: list[Span], rows: list[slice], table_starts: list[int]) -> list[list[int]]:

@@ -10,15 +10,15 @@ import numpy as np
 import torch
 
 from hicache.kernels.cpu import attention as attention_kernels
-from hicache.kernels.cpu import coded, matmul, rowwise
+from hicache.kernels.cpu import coded, delta, matmul, rowwise
 from hicache.kernels.cpu import experts as expert_kernels
-from hicache.kernels.cpu.batch import ADAPTER_AXIS, ITEM_AXIS, OUTPUT_AXIS, TOKEN_AXIS, Batch
+from hicache.kernels.cpu.batch import ADAPTER_AXIS, ITEM_AXIS, OUTPUT_AXIS, SPAN_AXIS, TOKEN_AXIS, Batch
 from hicache.kernels.cpu.program import Argument, Fixed, Grid, Program
 from hicache.kernels.cpu.simd import LANES, TILE_WIDTH
 from hicache.kernels.forms import BLOCK_INPUTS, CodeFormat, Form
-from hicache.kernels.interface import MAX_MATRIX_RANK, Activation, Attention, Experts, Norm, StepLimits
+from hicache.kernels.interface import MAX_MATRIX_RANK, Activation, Attention, DeltaRule, Experts, Norm, StepLimits
 from hicache.kernels.packed import PackedMatrix
-from hicache.layout import PageLayout, ceil_div, round_up
+from hicache.layout import LINE_FLOATS, PageLayout, ceil_div, round_up
 from hicache.system import reserve_memory
 
 _NO_WINDOW = 1 << 62
@@ -164,6 +164,46 @@ class Recorder:
             Grid(TOKEN_AXIS, parts=heads),
             *(batch.row_slots, heads, layout.head_dim, slots.memory, slot_stride, out.memory, out.stride),
             *((False, _NOTHING) if attention.sinks is None else (True, attention.sinks)),
+        )
+        return out
+
+    def recur(self, x: Rows, rule: DeltaRule) -> Rows:
+        batch, shape, tiles = self._batch, rule.shape, rule.shape.value_heads * rule.shape.tiles
+        pool = (
+            batch.state_words,
+            self._kv.view(torch.float32),
+            self._layout.page_bytes // 4,
+            Fixed(self._layout.page_lines),
+        )
+        heads = (shape.key_heads, Fixed(shape.key_dim), shape.value_heads, shape.value_dim)
+        mixed, answers = self._like(x, shape.channels + 2 * shape.value_heads), self._like(x, tiles * LINE_FLOATS)
+        out = self._like(x, shape.value_heads * shape.value_dim)
+        self._record(
+            delta.convolve,
+            x.grid,
+            *(x.memory, x.stride, batch.row_spans, *pool, rule.first_line, *heads, Fixed(shape.taps)),
+            *(rule.convolution, rule.decay_rates, rule.step_biases, mixed.memory, mixed.stride),
+        )
+        history = (rule.first_line, shape.channels, shape.taps)
+        self._record(delta.save_history, Grid(SPAN_AXIS), x.memory, x.stride, *pool, *history)
+        self._record(
+            delta.recur,
+            Grid(SPAN_AXIS, parts=tiles),
+            *(
+                mixed.memory,
+                mixed.stride,
+                *pool,
+                rule.first_line + shape.history_lines,
+                *heads,
+                answers.memory,
+                answers.stride,
+            ),
+        )
+        self._record(
+            delta.gate_answers,
+            x.grid,
+            *(answers.memory, answers.stride, x.memory[:, shape.channels :], x.stride, *heads[2:]),
+            *(rule.norm.weight, _epsilon(rule.norm), out.memory, out.stride, batch.overflowed),
         )
         return out
 

@@ -28,13 +28,18 @@ _TINY = np.float32(1e-30)
 _LOG2_E = math.log2(math.e)
 
 
-@subroutine
-def _normalise(x: Pointer, width: int, weight: Pointer, epsilon: float, out: Pointer) -> None:
+@inlined
+def sum_of_squares(x: Pointer, width: int) -> float:
     squares = zeros(1, LANES)
     for k in range(0, width, LANES):
         values = keep_first(load(x + k), width - k, 0.0)
         squares = fma(values, values, squares)
-    scale = np.float32(1.0 / math.sqrt(lane_sum(squares) / width + epsilon))
+    return lane_sum(squares)
+
+
+@subroutine
+def normalise(x: Pointer, width: int, weight: Pointer, epsilon: float, out: Pointer) -> None:
+    scale = np.float32(1.0 / math.sqrt(sum_of_squares(x, width) / width + epsilon))
     for k in range(width):
         out[k] = x[k] * scale * weight[k]
 
@@ -51,7 +56,7 @@ def rms_norm(
     out: Pointer,
 ) -> None:
     for row in range(first_row, end_row):
-        _normalise(x + row * stride, width, weight, epsilon[0], out + row * stride)
+        normalise(x + row * stride, width, weight, epsilon[0], out + row * stride)
 
 
 def layer_norm(
@@ -73,7 +78,7 @@ def layer_norm(
         mean = lane_sum(totals) / width
         for k in range(0, width, LANES):
             store(target + k, load(source + k) - mean)
-        _normalise(target, width, weight, epsilon[0], target)
+        normalise(target, width, weight, epsilon[0], target)
         for k in range(width):
             target[k] += bias[k]
 
@@ -163,7 +168,7 @@ def gather_rows(
 def _normalised_if(wanted: bool, x: Pointer, width: int, weight: Pointer, epsilon: float, out: Pointer) -> Pointer:
     if not wanted:
         return x
-    _normalise(x, width, weight, epsilon, out)
+    normalise(x, width, weight, epsilon, out)
     return out
 
 
@@ -234,7 +239,7 @@ def rope(
                 _rotate(raw, head_dim, rotation, pairs, query)
                 for k in range(head_dim):
                     query[k] *= scale
-            if not writes:
+            if not writes or row_blocks[row] < 0:
                 continue
             raw = heads + (kv_heads * group + kv_head) * head_dim
             _rotate(

@@ -98,7 +98,7 @@ class CudaStep:
         most = min(self._limits.sequences, _GRAPH_ROWS[-1])
         self._device.compute.submit(lambda: self._state.batch.fill([], 1))
         for rows in sorted({min(rows, most) for rows in _GRAPH_ROWS}, reverse=True):  # smaller ones reuse the memory
-            shape = Shape(rows, rows, 0, rows, adapter_runs=rows * adapted)
+            shape = Shape(rows, rows, 0, rows, rows, adapter_runs=rows * adapted)
             self._graphs[adapted, rows] = self._device.capture(functools.partial(self._run, shape))
 
     def __call__(self, spans: Sequence[Span], layer_loads: Sequence[Event] = ()) -> StepOutput:
@@ -120,7 +120,7 @@ class CudaStep:
 
     def _run_padding(self, rows: int) -> None:
         self._state.batch.fill([], 1)
-        self._run(Shape(rows, rows, 0, rows))
+        self._run(Shape(rows, rows, 0, rows, rows))
 
     def _run(self, shape: Shape, layer_loads: Sequence[Event] = ()) -> None:
         self._state.overflowed.zero_()

@@ -11,7 +11,8 @@ from hicache.kernels.cuda.device import CudaDevice
 from hicache.kernels.cuda.matmul import RUN_ROWS
 from hicache.kernels.interface import Span, StepLimits
 from hicache.kernels.packed import adapter_runs
-from hicache.layout import ceil_div, round_up
+from hicache.kernels.states import most_state_words, state_words
+from hicache.layout import PageLayout, ceil_div, round_up
 
 
 @dataclass(frozen=True)
@@ -22,13 +23,17 @@ class Shape:
     decode_items: int
     prefill_items: int
     outputs: int
+    spans: int
     adapter_runs: int = 0
 
 
 class Batch:
-    def __init__(self, device: CudaDevice, page_size: int, limits: StepLimits) -> None:
+    def __init__(self, device: CudaDevice, layout: PageLayout, limits: StepLimits) -> None:
         self._device = device
-        self._page_size = page_size
+        self._page_size = page_size = layout.page_size
+        self._sequences = limits.sequences
+        state_size = most_state_words(layout, limits) if layout.state_lines else 0
+        self.state_words = torch.zeros(state_size, dtype=torch.int32, device=device.torch_device)
         rows = max(limits.tokens, limits.sequences)
         table_words = limits.sequences * ceil_div(limits.context_tokens, page_size)
         sizes = [
@@ -60,6 +65,7 @@ class Batch:
             height, positions = len(span.tokens), np.arange(span.start, span.end)
             own = rows[row : row + height].T
             own[0], own[1], own[2], own[3] = span.tokens, positions, table[positions // self._page_size], index
+            own[2, : span.unwritten_rows] = -2
             items = [
                 (row + first, min(item_rows, height - first), span.start + first, table_start)
                 for first in range(0, height, item_rows)
@@ -75,4 +81,7 @@ class Batch:
         run_words[: 4 * len(runs)] = np.ravel([(*run, 0) for run in runs])
         output_rows[: len(outputs)] = outputs
         self._words[: len(words)] = self._device.upload(words)
-        return Shape(row, len(decode_items), len(prefill_items), len(outputs), len(runs))
+        if len(self.state_words):
+            words = state_words(spans, self._sequences).astype(np.int32)
+            self.state_words[: len(words)] = self._device.upload(words)
+        return Shape(row, len(decode_items), len(prefill_items), len(outputs), len(spans), len(runs))

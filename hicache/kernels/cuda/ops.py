@@ -9,13 +9,13 @@ import torch
 from torch.nn import functional
 
 from hicache.kernels.cuda import attention as attention_kernels
-from hicache.kernels.cuda import matmul, rowwise
+from hicache.kernels.cuda import delta, matmul, rowwise
 from hicache.kernels.cuda.attention import Tiling
 from hicache.kernels.cuda.batch import Batch, Shape
 from hicache.kernels.cuda.device import CudaDevice, Event
 from hicache.kernels.cuda.pages import part_view
 from hicache.kernels.forms import CodeFormat
-from hicache.kernels.interface import MAX_MATRIX_RANK, Activation, Attention, Experts, Norm, StepLimits
+from hicache.kernels.interface import MAX_MATRIX_RANK, Activation, Attention, DeltaRule, Experts, Norm, StepLimits
 from hicache.kernels.packed import PackedMatrix, Segment
 from hicache.layout import PageLayout
 
@@ -34,7 +34,7 @@ class StepState:
         self.kv_layers = [layer for part in layout.parts for layer in part_view(pool, layout, part)]
         self.dtype = dtype
         self.multiprocessors = device.multiprocessors
-        self.batch = Batch(device, layout.page_size, limits)
+        self.batch = Batch(device, layout, limits)
         self.drawn = torch.zeros(limits.sequences, dtype=torch.int32, device=pool.device)
         self.overflowed = torch.zeros_like(self.drawn)
         self.states = torch.empty(max(limits.tokens, limits.sequences), 0)  # the first pass gives it its width
@@ -126,6 +126,14 @@ class CudaOps:
                     qkv, kv, layout, items, batch.tables, out, tiling, attention, state.multiprocessors
                 )
         return out
+
+    def recur(self, x: torch.Tensor, rule: DeltaRule) -> torch.Tensor:
+        state, batch = self.state, self.state.batch
+        for event in self.layer_loads[-1:]:  # a state is spread over every layer of its pages
+            event.wait()
+        return delta.recur(
+            x, rule, state.pool, state.layout, batch.rows, batch.state_words, self.shape.spans, state.overflowed
+        )
 
     def last_rows(self, x: torch.Tensor) -> torch.Tensor:
         return x.index_select(0, self.state.batch.output_rows[: self.shape.outputs])

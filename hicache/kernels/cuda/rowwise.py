@@ -92,7 +92,7 @@ def rope(
 ) -> None:
     """Rotate the queries in place, and write K and V to one layer's pages.
 
-    `rows` is [rows, 4]: token, position, page and span. A row whose page is negative is padding.
+    `rows` is [rows, 4]: token, position, page and span. The page is -1 for padding, and -2 if the KV is there already.
     """
     kv_heads, head_dim = layout.kv_heads, layout.head_dim
     heads, norms = attention.heads, attention.head_norms
@@ -139,7 +139,7 @@ def _rope(
     row = tl.program_id(0).to(tl.int64)
     position = tl.load(rows + 4 * row + 1).to(tl.int64)
     page = tl.load(rows + 4 * row + 2).to(tl.int64)
-    if page < 0:
+    if page == -1:
         return
     pairs = tl.arange(0, BLOCK_HALF)[None, :]
     rotation, turns = rotations + position * 2 * TURNING + pairs, pairs < TURNING
@@ -158,7 +158,7 @@ def _rope(
     tl.debug_barrier()  # several threads may hold a value: all must read it before any overwrites it
     tl.store(queries + lows, low, inside)
     tl.store(queries + highs, high, inside)
-    if not WRITES:
+    if (page < 0) | (not WRITES):
         return
 
     kv_heads = tl.arange(0, BLOCK_KV_HEADS)[:, None]

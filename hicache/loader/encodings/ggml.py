@@ -129,4 +129,8 @@ class Ggml:
             codes, *factors = decode_blocks(data[rows].T.contiguous().unflatten(0, (-1, block_bytes)))
             return Codes(codes.flatten(0, 1), *(tuple(part.flatten(0, 1) for part in kind) for kind in factors))
 
-        return Quantised(module.shape, bits, levels, decode)
+        inputs = torch.arange(module.inputs)
+        order = module.read("order", (torch.int64,), (module.inputs,)) if module.has("order") else inputs
+        if not torch.equal(order.sort().values, inputs):
+            raise module.error("order", "is no order of the inputs")
+        return Quantised(module.shape, bits, levels, decode, None if torch.equal(order, inputs) else order)

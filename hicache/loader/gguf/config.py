@@ -45,7 +45,7 @@ class _Keys:
         self.model = model
 
     def __getitem__(self, key: str) -> Any:
-        return self.model.require(f"{self.model.architecture}.{key}")
+        return self.model.setting(key)
 
     def get(self, key: str, default: Any = None) -> Any:
         return self.model.metadata.get(f"{self.model.architecture}.{key}", default)
@@ -59,7 +59,7 @@ def _common(keys: _Keys) -> Settings:
     heads = keys["attention.head_count"]
     head_dim = keys.get("attention.key_length") or keys["embedding_length"] // heads
     return {
-        "intermediate_size": keys["feed_forward_length"],
+        "intermediate_size": keys.get("feed_forward_length") or keys["expert_feed_forward_length"],
         "num_key_value_heads": keys.get("attention.head_count_kv", heads),
         "head_dim": head_dim,
         "rms_norm_eps": keys["attention.layer_norm_rms_epsilon"],
@@ -132,6 +132,25 @@ def _qwen3_moe(keys: _Keys) -> Settings:
     }
 
 
+def _qwen3_5(keys: _Keys) -> Settings:
+    layers, interval = keys.model.layers, keys.get("full_attention_interval", 4)
+    recurrent = keys.get("attention.recurrent_layers") or [(index + 1) % interval for index in range(layers)]
+    return _common(keys) | {
+        "model_type": "qwen3_5_text",
+        "layer_types": ["linear_attention" if layer else "full_attention" for layer in recurrent[:layers]],
+        "linear_conv_kernel_dim": keys["ssm.conv_kernel"],
+        "linear_num_key_heads": keys["ssm.group_count"],
+        "linear_key_head_dim": keys["ssm.state_size"],
+        "linear_num_value_heads": keys["ssm.time_step_rank"],
+        "linear_value_head_dim": keys["ssm.inner_size"] // keys["ssm.time_step_rank"],
+    }
+
+
+def _qwen3_5_moe(keys: _Keys) -> Settings:
+    shared = {"shared_expert_intermediate_size": keys["expert_shared_feed_forward_length"]}
+    return _qwen3_moe(keys) | _qwen3_5(keys) | shared | {"model_type": "qwen3_5_moe_text"}
+
+
 def _phi3(keys: _Keys) -> Settings:
     return _common(keys) | {
         "model_type": "phi3",
@@ -201,6 +220,8 @@ _ARCHITECTURES: dict[str, Callable[[_Keys], Settings]] = {
     "phi3": _phi3,
     "qwen2": lambda keys: _common(keys) | {"model_type": "qwen2"},
     "qwen3": lambda keys: _common(keys) | {"model_type": "qwen3"},
+    "qwen35": _qwen3_5,
+    "qwen35moe": _qwen3_5_moe,
     "qwen3moe": _qwen3_moe,
 }
 
@@ -215,7 +236,7 @@ def settings(model: GgufModel) -> Settings:
     return _ARCHITECTURES[model.architecture](keys) | {
         "vocab_size": model.tensors["token_embd.weight"].shape[0],
         "hidden_size": keys["embedding_length"],
-        "num_hidden_layers": keys["block_count"],
+        "num_hidden_layers": model.layers,
         "num_attention_heads": keys["attention.head_count"],
         "max_position_embeddings": keys["context_length"],
         "tie_word_embeddings": "output.weight" not in model.tensors,

@@ -104,6 +104,14 @@ class GgufModel:
             )
         self.architecture: str = self.require("general.architecture")
 
+    @property
+    def layers(self) -> int:
+        """Without those that only draft further tokens."""
+        return self.setting("block_count") - self.metadata.get(f"{self.architecture}.nextn_predict_layers", 0)
+
+    def setting(self, key: str) -> Any:
+        return self.require(f"{self.architecture}.{key}")
+
     def require(self, key: str) -> Any:
         if key not in self.metadata:
             raise ConfigError(f"{self.paths[0]} lacks {key}")

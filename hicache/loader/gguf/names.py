@@ -28,6 +28,18 @@ def _experts(parent: str) -> dict[str, str]:
     return {f"ffn_{name}_exps": f"{parent}experts.{{}}.{name}_proj" for name in ("gate", "up", "down")}
 
 
+_QWEN35 = _LLAMA | {
+    "post_attention_norm": "post_attention_layernorm",
+    "attn_qkv": "linear_attn.in_proj_qkv",
+    "attn_gate": "linear_attn.in_proj_z",
+    "ssm_beta": "linear_attn.in_proj_b",
+    "ssm_alpha": "linear_attn.in_proj_a",
+    "ssm_conv1d": "linear_attn.conv1d",
+    "ssm_a.weight": "linear_attn.A_log",
+    "ssm_dt.bias": "linear_attn.dt_bias",
+    "ssm_norm": "linear_attn.norm",
+    "ssm_out": "linear_attn.out_proj",
+}
 NAMES = {
     "llama": _LLAMA
     | {
@@ -39,6 +51,11 @@ NAMES = {
     "qwen2": _LLAMA,
     "qwen3": _LLAMA,
     "qwen3moe": _LLAMA | _experts("mlp.") | {"ffn_gate_inp": "mlp.gate"},
+    "qwen35": _QWEN35,
+    "qwen35moe": _QWEN35
+    | _experts("mlp.")
+    | {f"ffn_{name}_shexp": f"mlp.shared_expert.{name}_proj" for name in ("gate", "up", "down")}
+    | {"ffn_gate_inp": "mlp.gate", "ffn_gate_inp_shexp": "mlp.shared_expert_gate"},
     "mistral3": _LLAMA,
     "gpt-oss": _LLAMA
     | _experts("mlp.")

@@ -10,40 +10,48 @@ import torch
 from hicache.errors import ConfigError
 from hicache.loader.encodings.ggml import COMPACT_TYPES
 from hicache.loader.folder import reading
+from hicache.loader.gguf import qwen35
 from hicache.loader.gguf.file import GgufModel, StoredTensor
 from hicache.loader.gguf.names import NAMES
 from hicache.loader.source import Reader, Source
 
 _FLOAT_TYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _CHUNK_WEIGHTS = 1 << 20
-_FUSED = {"ffn_gate_up_exps": ["ffn_gate_exps", "ffn_up_exps"]}
+_FUSED = {
+    "ffn_gate_up_exps": ["ffn_gate_exps", "ffn_up_exps"],
+    "attn_qkv_gate": ["attn_qkv", "attn_gate"],
+    "ssm_beta_alpha": ["ssm_beta", "ssm_alpha"],
+}
 
 
 def open_gguf(model: GgufModel) -> Source:
     names, readers = NAMES[model.architecture], dict[str, Reader]()
     for name, stored in model.tensors.items():
-        if name.startswith("rope_"):  # these are settings
+        layer, whole, key = re.findall(r"(?:blk\.(\d+)\.)?([^.]*)\.?(.*)", name)[0]
+        if whole.startswith("rope_") or int(layer or 0) >= model.layers:  # settings, and layers that only draft
             continue
-        match = re.fullmatch(r"(?:blk\.(\d+)\.)?(\w+)\.(weight|bias|scale)", name)
-        layer, whole, key = match.groups() if match else (None, name, "")
+        key = key or "weight"
         prefix = f"{names['blk']}.{layer}." if layer else ""
         if f"{whole}.{key}" in names:
             readers[prefix + names[f"{whole}.{key}"]] = functools.partial(_undo_conversion, model, whole, stored)
             continue
-        if key == "scale" or not all(module in names for module in _FUSED.get(whole, [whole])):
+        if key not in ("weight", "bias") or not all(module in names for module in _FUSED.get(whole, [whole])):
             raise ConfigError(f"{model.paths[0]} holds {name}, which a {model.architecture} model has no use for here")
         key = stored.kind.name if stored.kind.name in COMPACT_TYPES else key
         for index, own in enumerate(stored.unstack() if whole.endswith("_exps") else [stored]):
-            for module, part in _unfused(whole, own):
+            for module, part in _unfused(model, whole, own):
                 target = f"{prefix}{names[module].format(index)}.{key}"
                 readers[target] = functools.partial(_undo_conversion, model, module, part)
+        if whole == "ssm_out" and key in COMPACT_TYPES:
+            readers[f"{prefix}{names[whole]}.order"] = functools.partial(qwen35.original_columns, model)
     return Source(readers, model.paths)
 
 
-def _unfused(module: str, stored: StoredTensor) -> list[tuple[str, StoredTensor]]:
+def _unfused(model: GgufModel, module: str, stored: StoredTensor) -> list[tuple[str, StoredTensor]]:
     if module not in _FUSED:
         return [(module, stored)]
-    return list(zip(_FUSED[module], stored.split(stored.shape[0] // 2), strict=True))
+    last_rows = model.setting("ssm.inner_size") if module == "attn_qkv_gate" else stored.shape[0] // 2
+    return list(zip(_FUSED[module], stored.split(stored.shape[0] - last_rows), strict=True))
 
 
 def read_tensor(stored: StoredTensor) -> torch.Tensor:
@@ -68,10 +76,13 @@ def _undo_conversion(model: GgufModel, module: str, stored: StoredTensor) -> tor
     tensor, architecture = read_tensor(stored), model.architecture
     if architecture in ("llama", "mistral3") and module in ("attn_q", "attn_k"):
         # llama.cpp turns neighbouring dimensions, where Transformers turns the two halves of a head.
-        heads = model.require(f"{architecture}.attention.head_count")
+        heads = model.setting("attention.head_count")
         heads = model.metadata.get(f"{architecture}.attention.head_count_kv", heads) if module == "attn_k" else heads
         with reading(stored.path, "GGUF"):
             return tensor.unflatten(0, (heads, -1, 2)).transpose(1, 2).flatten(0, 2)
+    if architecture.startswith("qwen35"):
+        with reading(stored.path, "GGUF"):
+            return qwen35.undo_conversion(model, module, tensor)
     if architecture == "gemma3" and module.endswith("norm"):
         return tensor.float() - 1
     if architecture == "gpt2" and module.startswith(("attn_", "ffn_")) and tensor.is_floating_point():

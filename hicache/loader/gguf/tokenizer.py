@@ -19,6 +19,7 @@ _GPT2 = rf"'s|'t|'re|'ve|'m|'ll|'d| ?\p{{L}}+| ?\p{{N}}+|{_SIGNS}|\s+(?!\S)|\s+"
 _LLAMA3, _QWEN2 = (
     rf"{_CONTRACTION}|{_LEAD}\p{{L}}+|\p{{N}}{digits}|{_SIGNS}[\r\n]*|{_BLANKS}" for digits in ("{1,3}", "")
 )
+_QWEN35 = rf"{_CONTRACTION}|{_LEAD}[\p{{L}}\p{{M}}]+|\p{{N}}| ?[^\s\p{{L}}\p{{M}}\p{{N}}]+[\r\n]*|{_BLANKS}"
 _TEKKEN = rf"{_CASED_WORD}|\p{{N}}|{_SIGNS}[\r\n/]*|{_BLANKS}"
 _GPT4O = rf"(?:{_CASED_WORD}){_CONTRACTION}?|\p{{N}}{{1,3}}|{_SIGNS}[\r\n/]*|{_BLANKS}"
 
@@ -28,6 +29,7 @@ _SPLITS = {
     **dict.fromkeys(["smollm", "starcoder", "refact"], [r"\p{N}", _GPT2]),
     **dict.fromkeys(["llama-bpe", "llama3", "llama-v3", "dbrx", "smaug-bpe"], [_LLAMA3]),
     **dict.fromkeys(["qwen2", "deepseek-r1-qwen"], [_QWEN2]),
+    "qwen35": [_QWEN35],
     "tekken": [_TEKKEN],
     "gpt-4o": [_GPT4O],
 }
@@ -73,7 +75,7 @@ def _byte_level(keys: dict[str, Any], texts: list[str], _types: list[int]) -> To
         raise ConfigError(f"the GGUF pre-tokenizer {name!r} is not supported; name the original with --tokenizer")
     merges = [tuple(merge.split(" ")) for merge in keys.get("merges", [])]
     backend = Tokenizer(models.BPE(_vocabulary(texts), merges, ignore_merges=name in _PREFERS_WHOLE_WORDS))
-    if _SPLITS[name] == [_QWEN2]:
+    if _SPLITS[name] in ([_QWEN2], [_QWEN35]):
         backend.normalizer = normalizers.NFC()
     splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in _SPLITS[name]]
     backend.pre_tokenizer = pre_tokenizers.Sequence([*splits, pre_tokenizers.ByteLevel(False, use_regex=False)])
