@@ -125,7 +125,9 @@ class StepLoop:
         except Exception as error:
             if not self._ended.is_set():
                 logger.exception("The engine failed")
-                self._crash(f"the engine failed: {type(error).__name__}")
+                self._crash(
+                    str(error) if isinstance(error, EngineError) else f"the engine failed: {type(error).__name__}"
+                )
         self._ended.set()
 
     def _turn(self) -> float:
