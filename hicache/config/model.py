@@ -36,3 +36,6 @@ class ModelConfig(Group):
     )
     device: Literal["auto", "cpu", "cuda"] = setting("auto", "Where the model runs; auto prefers a GPU.")
     threads: PositiveInt | None = setting(None, "CPU threads. Default: the cores allowed to the process.")
+    tensor_parallel_size: PositiveInt = setting(
+        1, "How many GPUs, or CPU processes, share the model.", "tensor_parallel_size", "tp_size"
+    )

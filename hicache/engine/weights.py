@@ -30,7 +30,7 @@ from hicache.loader.names import full_name, unstack_experts
 from hicache.loader.source import Reader, Source
 from hicache.loader.sources.sharded import save_sharded
 from hicache.models.decoder import HEAD, Decoder
-from hicache.models.modules import LinearModule, Vector
+from hicache.models.modules import LinearModule, Tensors, Vector
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ class Weights:
         if model.spec.tied_embeddings:
             checkpoint.ignore_copy(HEAD, self._embedding)
         try:
-            self.decoder: Decoder[Any] = Decoder(model.spec, checkpoint, platform.backend)
+            self.decoder = self._build(checkpoint)
         except torch.OutOfMemoryError as error:
             raise ConfigError(f"the weights do not fit in the free memory of {platform.device_name}") from error
         checkpoint.finish()
@@ -146,6 +146,9 @@ class Weights:
 
     def tensor_digests(self) -> dict[str, str]:
         return {name: record.digest for name, record in self._records.items()}
+
+    def _build(self, tensors: Tensors) -> Decoder[Any]:
+        return Decoder(self.model.spec, tensors, self._backend)
 
     def _full_name(self, name: str) -> str:
         return full_name(name, self.model.spec.names.root, HEAD)

@@ -56,13 +56,14 @@ def _load_weights_of_type(pointer: Any) -> Callable[[Pointer], Floats]:
 
 @tiled
 def _multiply_floats(
-    total: Floats, row: int, x: Pointer, x_stride: int, panel: Pointer, inputs: int, sums: Pointer
+    total: Floats, row: int, x: Pointer, x_stride: int, panel: Pointer, inputs: int, sums: Pointer, passes: int
 ) -> None:
-    x = x + row * x_stride
+    x, pace = x + row * x_stride, -(-TILE_WIDTH // passes)
+    # Where a panel is read more than once, each pass fetches its share of the next, so memory never stands idle.
+    ahead = panel + (_PREFETCH_ELEMENTS if passes == 1 else inputs * (TILE_WIDTH + -(-row // TILE_HEIGHT) * pace))
     for k in range(inputs):
-        weights = panel + k * TILE_WIDTH
-        prefetch(weights + _PREFETCH_ELEMENTS)
-        total = add_outer(total, x + k, x_stride, _load_weights(weights))
+        prefetch(ahead + k * pace)
+        total = add_outer(total, x + k, x_stride, _load_weights(panel + k * TILE_WIDTH))
     store_tile(sums + row * TILE_WIDTH, TILE_WIDTH, total)
 
 
@@ -102,7 +103,8 @@ def _multiply_of_type(
     x: Any, stride: Any, first: Any, rows: Any, weights: Any, panel: Any, inputs: Any, sums: Any
 ) -> Any:
     def floats(x: Any, stride: Any, first: Any, rows: Any, weights: Any, panel: Any, inputs: Any, sums: Any) -> None:
-        _multiply_floats(rows, x + first * stride, stride, weights + panel * TILE_WIDTH * inputs, inputs, sums)
+        weights, passes = weights + panel * TILE_WIDTH * inputs, -(-rows // TILE_HEIGHT)
+        _multiply_floats(rows, x + first * stride, stride, weights, inputs, sums, passes)
 
     def codes(x: Any, stride: Any, first: Any, rows: Any, weights: Any, panel: Any, inputs: Any, sums: Any) -> None:
         block_bytes, record_words = _block_sizes(weights)

@@ -51,9 +51,13 @@ def tiled(body: Callable[..., None]) -> Callable[..., None]:
     def cover(rows: int, *arguments: Any) -> None:
         row = 0
         while row < rows:
-            if rows - row >= TILE_HEIGHT:
+            # A tile of one or two rows takes as long as one of four, so none is left over if that can be helped.
+            if rows - row == TILE_HEIGHT or rows - row > TILE_HEIGHT + 2:
                 tile(zeros(TILE_HEIGHT, TILE_WIDTH), row, *arguments)
                 row += TILE_HEIGHT
+            elif rows - row == 5:
+                tile(zeros(5, TILE_WIDTH), row, *arguments)
+                row += 5
             elif rows - row >= medium:
                 tile(zeros(medium, TILE_WIDTH), row, *arguments)
                 row += medium
