@@ -47,8 +47,10 @@ class Lark:
         return self.embed(json_part(schema, lenient=not function.get("strict")))
 
     def arguments(self, function: Schema) -> str:
-        schema = function.get("parameters") or {"additionalProperties": False}
-        return self.json({"type": "object", **schema}, function)
+        """A function that lists its parameters, or has none, takes no others unless it says so."""
+        schema = function.get("parameters") or {"properties": {}}
+        is_closed = "properties" in schema and not schema.keys() & {"$ref", "allOf", "anyOf", "oneOf"}
+        return self.json({"type": "object", "additionalProperties": not is_closed, **schema}, function)
 
     def finish(self, start: str) -> list[Part]:
         return [{"lark_grammar": "\n".join([f"start: {start}", *self._rules])}, *self._parts]

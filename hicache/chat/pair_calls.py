@@ -70,7 +70,9 @@ class Gemma:
         def body(name: str, function: Schema) -> str:
             # `started` follows a pair and `rest` does not, so that commas fall only between pairs.
             started = rest = ""
-            for key, value, times in reversed(list(_values(lark, function, _QUOTE, _QUOTE, ""))):
+            for key, value, times in sorted(
+                _values(lark, function, _QUOTE, _QUOTE, ""), reverse=True
+            ):  # as in its template
                 pair = f"{literal(key + ':')} {value}"
                 rest = lark.either([f"{pair} {started}", *([rest or '""'] if times else [])])
                 started = lark.either([f'("," {pair}){times} {started}'])

@@ -169,13 +169,13 @@ def test_even_a_random_model_makes_a_valid_call_when_it_must(served):
         "code": {"type": "string", "pattern": "^[0-9]{2}$"},
         "place": {"type": "object", "properties": {"far": {"type": "boolean"}}, "additionalProperties": False},
     }
-    schema = {"type": "object", "properties": properties, "required": ["code"], "additionalProperties": False}
+    schema = {"type": "object", "properties": properties, "required": ["code"]}
     tool = {"type": "function", "function": {"name": "pick", "parameters": schema}}
     params = SamplingParams(max_tokens=600, n=6, seed=0, temperature=2, max_reasoning_tokens=0)
     for result in served[1].generate([Chat(QUESTION, [*TOOLS, tool], tool_choice=tool)], params):
         [call] = result.tool_calls
         assert (call.name, result.text, result.finish_reason) == ("pick", "", "tool_calls")
-        jsonschema.validate(json.loads(call.arguments), schema)
+        jsonschema.validate(json.loads(call.arguments), schema | {"additionalProperties": False})
 
 
 def test_a_choice_of_a_tool_that_is_not_there_is_refused():

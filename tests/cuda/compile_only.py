@@ -35,7 +35,7 @@ def launch_everything(shape, dtype, kv_dtype, **changes):
     decoder = Decoder(spec, DummyCheckpoint(dtype, "cpu", ""), backend)
     for device.multiprocessors in (1, 132):  # attention whole, and split
         step = backend.prepare(decoder, layout, pool, StepLimits(16, 4, 16))
-        step([Span([0], 0, [0], True), Span([0, 0], 0, [0], True)])
+        step([Span([0], 0, [0], True)] * 2 + [Span([0, 0], 0, [0], True)])
     host, pairs = torch.empty(1, layout.page_bytes, dtype=torch.uint8), torch.zeros(1, 2, dtype=torch.int32)
     for to_device in (True, False):
         pages.move(pool, layout, host, pairs, range(layout.layers), to_device)

@@ -7,6 +7,7 @@ from itertools import accumulate
 import numpy as np
 import torch
 
+from hicache.kernels.cuda import prefixes
 from hicache.kernels.cuda.device import CudaDevice
 from hicache.kernels.cuda.matmul import RUN_ROWS
 from hicache.kernels.interface import Span, StepLimits
@@ -36,24 +37,22 @@ class Batch:
         self.state_words = torch.zeros(state_size, dtype=torch.int32, device=device.torch_device)
         rows = max(limits.tokens, limits.sequences)
         table_words = limits.sequences * ceil_div(limits.context_tokens, page_size)
-        sizes = [
-            4 * rows,
-            4 * limits.sequences,
-            4 * rows,
-            4 * rows,
-            round_up(limits.logit_rows, 4),
-        ]  # each a multiple of 16 bytes
-        self._starts = list(accumulate(sizes))
+        # Each is a multiple of 16 bytes.
+        sizes = [4 * count for count in (rows, limits.sequences, rows, rows, prefixes.PARTS, limits.sequences)]
+        self._starts = list(accumulate([*sizes, round_up(limits.logit_rows, 4)]))
         self._words = torch.zeros(self._starts[-1] + table_words, dtype=torch.int32, device=device.torch_device)
         *fours, self.output_rows, self.tables = self._words.tensor_split(self._starts)
-        # `rowwise.rope`, `attention.attend` and `matmul.multiply` say what the columns are.
-        self.rows, self.decode_items, self.prefill_items, self.adapter_runs = (words.view(-1, 4) for words in fours)
+        # `rowwise.rope`, `attention.attend`, `matmul.multiply` and `prefixes.Sharing` say what the columns are.
+        self.rows, self.decode_items, self.prefill_items, self.adapter_runs, self.prefix_parts, self.prefix_uses = (
+            words.view(-1, 4) for words in fours
+        )
 
     def fill(self, spans: Sequence[Span], item_rows: int) -> Shape:
         """Whatever lies beyond the spans is left as padding, which a larger graph may run over."""
         tables = [np.array(span.pages[: ceil_div(span.end, self._page_size)], np.int32) for span in spans]
         words = np.concatenate([np.zeros(self._starts[-1], np.int32), *tables])
-        row_words, decode_words, prefill_words, run_words, output_rows, _ = np.split(words, self._starts)
+        *fours, output_rows, _ = np.split(words, self._starts)
+        row_words, decode_words, prefill_words, run_words, part_words, use_words = fours
         rows = row_words.reshape(-1, 4)
         rows[:, 2] = -1
 
@@ -75,7 +74,14 @@ class Batch:
             outputs += range(row - span.logit_rows, row)
         prefill_items.sort(key=lambda item: -item[2])  # the longest first, so that the short ones fill the gaps
 
-        decode_words[: 4 * len(decode_items)] = np.ravel(decode_items)
+        computed = [
+            table[: span.start // self._page_size]
+            for span, table in zip(spans, tables, strict=True)
+            if len(span.tokens) == 1
+        ]
+        order, parts, uses = prefixes.share_prefixes(computed, self._page_size, item_rows)
+        part_words[:], use_words[: uses.size] = parts.ravel(), uses.ravel()
+        decode_words[: 4 * len(decode_items)] = np.ravel([decode_items[index] for index in order])
         prefill_words[: 4 * len(prefill_items)] = np.ravel(prefill_items)
         runs = adapter_runs(spans, RUN_ROWS)
         run_words[: 4 * len(runs)] = np.ravel([(*run, 0) for run in runs])

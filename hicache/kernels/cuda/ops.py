@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from hicache.kernels.cuda import attention as attention_kernels
 from hicache.kernels.cuda import delta, matmul, rowwise
-from hicache.kernels.cuda.attention import Tiling
+from hicache.kernels.cuda.attention import SharedPrefixes, Tiling
 from hicache.kernels.cuda.batch import Batch, Shape
 from hicache.kernels.cuda.device import CudaDevice, Event
 from hicache.kernels.cuda.pages import part_view
@@ -117,13 +117,14 @@ class CudaOps:
         prefill = Tiling.for_prefill(group, head_dim)
         state.prefill_rows = min(state.prefill_rows, prefill.rows)
         out = qkv.new_empty(len(qkv), attention.heads * head_dim)
-        for items, tiling in [
-            (batch.decode_items[: self.shape.decode_items], Tiling(1, group)),
-            (batch.prefill_items[: self.shape.prefill_items], prefill),
+        shared = SharedPrefixes(batch.prefix_parts, batch.prefix_uses) if self.shape.decode_items > 1 else None
+        for items, tiling, prefixes in [
+            (batch.decode_items[: self.shape.decode_items], Tiling(1, group), shared),
+            (batch.prefill_items[: self.shape.prefill_items], prefill, None),
         ]:
             if len(items):
                 attention_kernels.attend(
-                    qkv, kv, layout, items, batch.tables, out, tiling, attention, state.multiprocessors
+                    qkv, kv, layout, items, batch.tables, out, tiling, attention, state.multiprocessors, prefixes
                 )
         return out
 
