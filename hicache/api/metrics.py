@@ -29,6 +29,8 @@ _COUNTERS = {
     "prompt_tokens": "Prompt tokens of the requests that reached their first token.",
     "generated_tokens": "Tokens sampled.",
     "computed_tokens": "Tokens that went through the model.",
+    "drafted_tokens": "Tokens that speculation guessed.",
+    "accepted_draft_tokens": "Guesses that were right.",
     "preemptions": "Requests that had to give their pages up.",
 }
 _TIER_GAUGES = {
@@ -39,7 +41,7 @@ _TIER_GAUGES = {
     "pages_in_use": "Pages that running requests hold.",
     "pending_writes": "Pages on their way to the tier.",
     "written_today_bytes": "Counted against --storage-write-budget.",
-    "shared_up": "Whether the last exchange with the shared store succeeded.",
+    "shared_up": "Whether the shared store is answering.",
 }
 _TIER_COUNTERS = {
     "hit_tokens": "Prompt tokens that the tier served.",

@@ -49,7 +49,7 @@ def join_tiers(
     host: RamPages | None,
     storage: StorageTier | None,
     wake: Callable[[], None],
-    cleanup: ExitStack | None = None,
+    cleanup: ExitStack,
 ) -> TieredCache:
     cache = TieredCache.of(device, host, storage, config.eviction_policy, config.write_policy, wake)
     for name, tier in cache.stats().items():
@@ -57,7 +57,7 @@ def join_tiers(
             size, tokens = sizing.readable(tier["capacity_bytes"]), f"{tier['capacity_tokens']:,}"
             logger.info("%s tier: %s, %s tokens", name.title(), size, tokens)
     if (events := config.kv_events_config) and events.is_on:
-        _publish_events(events, cache, cleanup or ExitStack())
+        _publish_events(events, cache, cleanup)
     return cache
 
 

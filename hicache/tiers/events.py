@@ -17,6 +17,7 @@ from hicache.errors import ConfigError
 from hicache.radix.tree import Node
 from hicache.tiers.observer import Observer
 from hicache.tiers.placement import Placement
+from hicache.tiers.snapshots.chains import STATE_TOKEN
 from hicache.tiers.stores.shared import SharedStore
 
 _GATHER_MS = 20  # the changes within this time go out as one batch
@@ -43,15 +44,19 @@ class _Reporter(Observer):
         self._place, self._page_size, self._changes = place, page_size, changes
 
     def stored(self, node: Node) -> None:
-        if len(node.tokens) == self._page_size:  # routers know whole blocks only
+        if self._is_block(node):
             self._changes.append(_Change(self._place, node.key, node))
 
     def removed(self, key: bytes, node: Node | None = None) -> None:
-        if not node or len(node.tokens) == self._page_size:
+        if not node or self._is_block(node):
             self._changes.append(_Change(self._place, key, None))
 
     def cleared(self) -> None:
         self._changes.append(None)
+
+    def _is_block(self, node: Node) -> bool:
+        """Routers know neither parts of pages nor snapshots of state."""
+        return len(node.tokens) == self._page_size and node.tokens[0] != STATE_TOKEN
 
 
 class EventPublisher:

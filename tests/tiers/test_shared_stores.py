@@ -7,6 +7,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from unittest.mock import Mock
 
 import pytest
 
@@ -34,7 +35,7 @@ def port():
 
 @pytest.fixture
 def no_rest(monkeypatch):
-    monkeypatch.setattr(shared, "REST_S", 0)
+    monkeypatch.setattr(shared, "REST_S", 0.01)
 
 
 def test_a_prefix_from_one_replica_hits_on_another_until_it_is_purged(start, check, url):
@@ -98,6 +99,7 @@ def test_a_server_that_is_absent_or_killed_fails_no_request_and_is_used_again(
         engine.purge(all=True)
     for _ in range(2):
         with services.valkey(tmp_path, port) as server, ThreadPoolExecutor(1) as client:
+            eventually(lambda: storage_stats(engine)["shared_up"])
             assert engine.warm(PROMPT).stored_tokens == 288
             engine.flush_cache()
             assert (check(engine, PROMPT), storage_stats(engine)["shared_up"]) == ({"storage": 288}, 1)
@@ -131,8 +133,8 @@ def test_a_frozen_s3_server_is_a_counted_miss_until_it_thaws(start, check, seawe
 def test_after_a_deadline_is_missed_callers_do_not_wait(tmp_path, port, monkeypatch):
     monkeypatch.setattr("hicache.tiers.stores.valkey.DEADLINE_S", 0.2)
     monkeypatch.setattr(shared, "REST_S", 1000)
-    with services.valkey(tmp_path, port) as server:
-        store = open_shared_store(services.valkey_address(port), None)
+    url = services.valkey_address(port)
+    with services.valkey(tmp_path, port) as server, closing(open_shared_store(url, None)) as store:
         server.send_signal(signal.SIGSTOP)
         for cause in ("Timeout", "is down"):
             with pytest.raises(OSError, match=cause):
@@ -148,7 +150,8 @@ def test_valkey_over_tls_with_a_user_and_expiry(tmp_path, caplog):
     with services.valkey(tmp_path, plain, *flags, "--maxmemory", "0"):
         client, url = services.valkey_client(plain), f"valkeys://worker:other@127.0.0.1:{secure}"
         client.execute_command("ACL", "SETUSER", "worker", "on", ">other", "~hicache:*", "+@all")
-        assert not open_shared_store(url, None).is_up and "CERTIFICATE_VERIFY_FAILED" in caplog.text
+        with closing(open_shared_store(url, None)) as store:
+            assert not store.is_up and "CERTIFICATE_VERIFY_FAILED" in caplog.text
         store = open_shared_store(f"{url}?ssl_ca_certs={tmp_path}/cert", ttl_s=1000)
         assert write(store, chain([1])) == 1 and "give it a maxmemory" in caplog.text
         [name] = client.keys()
@@ -177,6 +180,13 @@ def test_a_setting_that_is_not_clear_is_refused_without_quoting_it(storage):
     with pytest.raises(ConfigError, match="^storage: ") as refusal:
         Config.from_options(model="", storage=storage)
     assert "sesame" not in str(refusal.value)
+
+
+def test_credentials_that_a_server_quotes_are_hidden(monkeypatch):
+    monkeypatch.setenv("AWS_SESSION_TOKEN", "four")
+    blobs = Mock(**{"check.side_effect": OSError("refused one, t/wo, three and four")})
+    with pytest.raises(OSError, match=r"^x://host: refused \*+, \*+, \*+ and \*+$"):
+        shared.SharedStore(blobs, "x://one:t%2Fwo@host?ssl_password=three").check()
 
 
 def test_a_missing_client_names_its_extra(monkeypatch):

@@ -29,7 +29,7 @@ class S3Blobs:
         may_use_role = settings.pop("role", "") == "true"
         if parts.username:
             settings |= {"access_key_id": unquote(parts.username), "secret_access_key": unquote(parts.password or "")}
-        elif not may_use_role and "AWS_ACCESS_KEY_ID" not in os.environ:  # the client would ask the cloud's metadata
+        elif not may_use_role and not os.environ.get("AWS_ACCESS_KEY_ID"):  # the client would ask the cloud's metadata
             raise ConfigError("S3 needs keys, in the URL or in AWS_ACCESS_KEY_ID and its secret, or else ?role=true")
         if ttl_s:
             logger.warning("--storage-ttl does not reach S3: give the bucket a lifecycle rule")

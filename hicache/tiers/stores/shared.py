@@ -4,15 +4,16 @@ A page is one value, named TENANT/LINK-KEY, where LINK stands for its parent. Th
 whole index, and no link can be lost while its page remains.
 """
 
+import os
 import re
 import struct
-import time
+import threading
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import takewhile
 from typing import Protocol
-from urllib.parse import unquote, urlsplit
+from urllib.parse import parse_qsl, unquote, urlsplit
 
 import numpy as np
 
@@ -28,6 +29,7 @@ _LINK_BYTES = 8
 _ROOT_MARK = "r"
 _NAME = re.compile("[0-9a-f]{32}/r?[0-9a-f]{16}-[0-9a-f]{64}")
 _DELETE_BATCH = 1000
+_PROBE_NAMES = [f"probe/{number}" for number in range(16)]  # several, to reach the shards of a cluster
 
 
 class Blobs(Protocol):
@@ -62,11 +64,15 @@ class SharedStore:
     def __init__(self, blobs: Blobs, url: str) -> None:
         parts = urlsplit(url)
         self.address = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"  # safe to show
-        self.is_up = True  # as of the last exchange
         self.read_bytes = self.written_bytes = 0
         self._blobs = blobs
-        self._secrets = [form for part in (parts.password, parts.username) if part for form in (part, unquote(part))]
-        self._next_try_s = 0.0
+        self._secrets = _secrets(url)
+        self._down = threading.Lock()  # held while a probe goes on
+        self._closed = threading.Event()
+
+    @property
+    def is_up(self) -> bool:
+        return not self._down.locked()
 
     def check(self) -> None:
         with self._exchange():
@@ -148,6 +154,7 @@ class SharedStore:
         }
 
     def close(self) -> None:
+        self._closed.set()
         self._blobs.close()
 
     def _list(self, folder: str) -> set[str]:
@@ -165,22 +172,35 @@ class SharedStore:
 
     @contextmanager
     def _exchange(self, is_patient: bool = False) -> Iterator[None]:
-        """After a failure one caller at a time tries again, and the others fail at once unless they are patient."""
+        """After a failure, all but the patient fail at once, until the server has answered a probe."""
         if not self.is_up and not is_patient:
-            if time.monotonic() < self._next_try_s:
-                raise SharedStoreError(f"{self.address} is down")
-            self._next_try_s = time.monotonic() + DEADLINE_S + REST_S
+            raise SharedStoreError(f"{self.address} is down")
         try:
             yield
         except Exception as error:
-            self.is_up, self._next_try_s = False, time.monotonic() + REST_S
+            if self._down.acquire(blocking=False):
+                threading.Thread(target=self._probe_until_up, name="hicache-probe", daemon=True).start()
             reason = str(error).partition("\n")[0] or type(error).__name__
             for secret in self._secrets:
                 reason = reason.replace(secret, "***")
             raise (ConfigError if isinstance(error, ConfigError) else SharedStoreError)(
                 f"{self.address}: {reason}"
             ) from None
-        self.is_up = True
+
+    def _probe_until_up(self) -> None:
+        while not self._closed.wait(REST_S):
+            with suppress(Exception):
+                self._blobs.exist(_PROBE_NAMES)
+                self._down.release()
+                return
+
+
+def _secrets(url: str) -> list[str]:
+    """What a server's error might quote."""
+    parts = urlsplit(url)
+    named = [*parse_qsl(parts.query), *(item for item in os.environ.items() if item[0].startswith("AWS_"))]
+    found = [value for name, value in named if re.search("password|key|token", name, re.IGNORECASE)]
+    return [form for value in (*found, parts.password, parts.username) if value for form in (value, unquote(value))]
 
 
 def _names(run: Run) -> list[str]:
