@@ -22,7 +22,7 @@ from hicache.api.metrics import log_while_busy
 from hicache.api.routes import ROUTES
 from hicache.config import Config, ServerConfig
 from hicache.engine.asynchronous import AsyncEngine
-from hicache.errors import ConfigError, HicacheError
+from hicache.errors import ConfigError, EngineClosedError, HicacheError
 
 logger = logging.getLogger(__name__)
 
@@ -50,13 +50,21 @@ def create_app(engine: AsyncEngine) -> Starlette:
 class _DrainingServer(uvicorn.Server):
     """Requests that outlast the drain get the engine's own error, rather than a cut connection."""
 
+    @property
+    def engine(self) -> AsyncEngine:
+        app: Any = self.config.app
+        return app.state.engine
+
+    async def on_tick(self, counter: int) -> bool:
+        """Ranks cannot be started again one by one, so a server that has lost its team ends."""
+        core = self.engine.core
+        return await super().on_tick(counter) or bool(core.loop.failure and core.config.model.tensor_parallel_size > 1)
+
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         stopping = asyncio.create_task(super().shutdown(sockets))
-        app: Any = self.config.app
-        engine: AsyncEngine = app.state.engine
         logger.info("Stopping, once %d open requests have ended", len(self.server_state.tasks))
-        await asyncio.wait([stopping], timeout=engine.core.config.server.shutdown_timeout)
-        await engine.close()
+        await asyncio.wait([stopping], timeout=self.engine.core.config.server.shutdown_timeout)
+        await self.engine.close()
         await stopping
 
 
@@ -80,6 +88,8 @@ def run(options: dict[str, Any]) -> None:
             timeout_keep_alive=_IDLE_CONNECTION_S,
         )
         _DrainingServer(settings).run([listener])
+        if (failure := engine.core.loop.failure) and not isinstance(failure, EngineClosedError):
+            raise failure
 
 
 @contextmanager

@@ -11,8 +11,9 @@ from hicache.config import Config
 from hicache.engine import sizing
 from hicache.engine.loop import Mailbox, StepLoop
 from hicache.engine.model import ModelInfo
+from hicache.engine.parallel.platform import ParallelPlatform
 from hicache.engine.plan import Plan, Runner
-from hicache.engine.platforms.interface import Platform
+from hicache.engine.platforms.choice import choose_platform
 from hicache.engine.scheduler import Scheduler
 from hicache.engine.tiering import join_tiers, open_store
 from hicache.engine.weights import Weights
@@ -36,7 +37,8 @@ class Assembly:
 
 def assemble(config: Config, model: ModelInfo, cleanup: ExitStack) -> Assembly:
     spec, mailbox = model.spec, Mailbox()
-    platform = _choose_platform(config, model, cleanup)
+    team = ParallelPlatform(config, model, mailbox, cleanup) if config.model.tensor_parallel_size > 1 else None
+    platform = team or choose_platform(config.model, model, cleanup)
     limits = StepLimits(
         config.scheduler.max_num_batched_tokens or platform.default_step_tokens,
         config.scheduler.max_num_seqs or platform.default_sequences,
@@ -47,7 +49,7 @@ def assemble(config: Config, model: ModelInfo, cleanup: ExitStack) -> Assembly:
     kv_dtype = torch.int8 if config.cache.kv_cache_dtype == "int8" else platform.backend.kv_dtype
     layout = spec.page_layout(config.cache.page_size, kv_dtype)
     platform.check(spec, layout)
-    weights = Weights(model, platform)
+    weights = team.load_weights() if team else Weights(model, platform)
     settings = [spec.identity(), layout.page_size, str(kv_dtype), platform.backend.numerics]
 
     try:
@@ -84,16 +86,3 @@ def _time_prefill(runner: Runner, limits: StepLimits, page_size: int) -> tuple[i
     tokens, start_s = min(ceil_div(limits.tokens, 16), limits.context_tokens), time.perf_counter()
     runner.launch(Plan([Span([0] * tokens, 0, list(range(ceil_div(tokens, page_size))), logit_rows=0)], []))()
     return tokens, time.perf_counter() - start_s
-
-
-def _choose_platform(config: Config, model: ModelInfo, cleanup: ExitStack) -> Platform:
-    """Imports only the kernels that will run: each set needs a compiler that is slow to import."""
-    if config.model.device == "cpu" or (config.model.device == "auto" and not torch.cuda.is_available()):
-        from hicache.engine.platforms.cpu import CpuPlatform
-
-        return CpuPlatform(config.model.threads, cleanup)
-    try:
-        from hicache.engine.platforms.cuda import CudaPlatform
-    except ModuleNotFoundError as error:
-        raise ConfigError(f"the GPU path needs {error.name}, which comes with torch's CUDA builds") from error
-    return CudaPlatform(model.dtype, cleanup)

@@ -103,9 +103,11 @@ class CudaPages:
         return self._thread_stream().submit(after=[self._device.compute.submit(), self._last_load]).synchronize
 
     def new_buffer(self, page_count: int) -> np.ndarray:
-        rows = aligned_rows(page_count, self.layout.page_bytes)
-        self._device.pin(rows)
+        self.pin(rows := aligned_rows(page_count, self.layout.page_bytes))
         return rows
+
+    def pin(self, rows: np.ndarray) -> None:
+        self._device.pin(rows)
 
     # Storage's threads call these two. Each waits for its own stream while the others go on reading.
 

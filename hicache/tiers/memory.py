@@ -51,11 +51,11 @@ class DeviceMemory(PageMemory, Protocol):
 
 
 class RamPages:
-    def __init__(self, layout: PageLayout, capacity: int) -> None:
+    def __init__(self, layout: PageLayout, capacity: int, rows: np.ndarray | None = None) -> None:
         self.layout = layout
         self.capacity = capacity
         # A spare page at the end lets vector loads run past the last value.
-        self.rows = aligned_rows(capacity + 1, layout.page_bytes)[:capacity]
+        self.rows = aligned_rows(capacity + 1, layout.page_bytes)[:capacity] if rows is None else rows
 
     @cached_property
     def tensor(self) -> torch.Tensor:
