@@ -86,7 +86,18 @@ def load(models: Models) -> None:
 
 
 def _serve(model: str) -> list[str]:
-    return [*HICACHE_SERVE, model, "--device", "cpu", "--served-model-name", _NAME, "--storage", "none"]
+    return [
+        *HICACHE_SERVE,
+        model,
+        "--device",
+        "cpu",
+        "--served-model-name",
+        _NAME,
+        "--storage",
+        "none",
+        "--speculation",
+        "off",
+    ]
 
 
 def _tokenizer(model: str) -> tokenizers.Tokenizer:
