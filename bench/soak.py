@@ -36,7 +36,7 @@ _ACTIONS = {"ask": 800, "abort": 120, "warm": 20, "lookup": 20, "purge": 15, "fl
 class Soak:
     def __init__(self, url: str, cold_url: str, store: Path, adapters: list[str]) -> None:
         self.counts: Counter[str] = Counter()
-        self._http, self._cold = (httpx.Client(base_url=one, timeout=None) for one in (url, cold_url))
+        self._http, self._cold = (httpx.Client(base_url=one, timeout=None, event_hooks={"response": [_check]}) for one in (url, cold_url))
         self._store, self._adapters = store, adapters
         self._cold_answer = functools.cache(lambda body: _answers(self._cold.post("/v1/completions", content=body)))
         for adapter in adapters:
@@ -51,7 +51,7 @@ class Soak:
         self.counts[action] += 1
 
     def stats(self) -> dict[str, Any]:
-        return self._http.get("/v1/cache/stats").raise_for_status().json()
+        return self._http.get("/v1/cache/stats").json()
 
     def _ask(self, body: dict[str, Any], generator: random.Random) -> None:
         model = generator.choice([None, "swapped"])
@@ -61,21 +61,20 @@ class Soak:
             raise ValueError(f"a wrong answer to {body}")
 
     def _abort(self, body: dict[str, Any], generator: random.Random) -> None:
-        with self._http.stream("POST", "/v1/completions", json=body | {"stream": True, "max_tokens": 200}) as response:
-            response.raise_for_status()
+        with self._http.stream("POST", "/v1/completions", json=body | {"stream": True, "max_tokens": 200}):
             time.sleep(generator.random() * 0.05)
 
     def _warm(self, body: dict[str, Any], _: random.Random) -> None:
-        self._http.post("/v1/cache/warm", json=body).raise_for_status()
+        self._http.post("/v1/cache/warm", json=body)
 
     def _lookup(self, body: dict[str, Any], _: random.Random) -> None:
-        self._http.post("/v1/cache/lookup", json=body).raise_for_status()
+        self._http.post("/v1/cache/lookup", json=body)
 
     def _purge(self, body: dict[str, Any], generator: random.Random) -> None:
-        self._http.post("/v1/cache/purge", json={"all": True} if generator.random() < 0.1 else body).raise_for_status()
+        self._http.post("/v1/cache/purge", json={"all": True} if generator.random() < 0.1 else body)
 
     def _flush(self, *_: object) -> None:
-        self._http.post("/flush_cache").raise_for_status()
+        self._http.post("/flush_cache")
 
     def _swap(self, _: object, generator: random.Random) -> None:
         _load(self._http, "swapped", generator.choice(self._adapters))
@@ -94,12 +93,17 @@ class Soak:
             generator.choice(harms)()
 
 
+def _check(response: httpx.Response) -> None:
+    if response.is_error:
+        raise ValueError(f"{response.url.path} answered {response.status_code}: {response.read().decode()}")
+
+
 def _load(http: httpx.Client, name: str, adapter: str) -> None:
-    http.post("/load_lora_adapter", json={"lora_name": name, "lora_path": adapter}).raise_for_status()
+    http.post("/load_lora_adapter", json={"lora_name": name, "lora_path": adapter})
 
 
 def _answers(response: httpx.Response) -> list[Any]:
-    return response.raise_for_status().json()["choices"]
+    return response.json()["choices"]
 
 
 def watch(soak: Soak, server: psutil.Process, clients: int, seconds: int) -> None:
