@@ -36,7 +36,9 @@ _ACTIONS = {"ask": 800, "abort": 120, "warm": 20, "lookup": 20, "purge": 15, "fl
 class Soak:
     def __init__(self, url: str, cold_url: str, store: Path, adapters: list[str]) -> None:
         self.counts: Counter[str] = Counter()
-        self._http, self._cold = (httpx.Client(base_url=one, timeout=None, event_hooks={"response": [_check]}) for one in (url, cold_url))
+        self._http, self._cold = (
+            httpx.Client(base_url=one, timeout=None, event_hooks={"response": [_check]}) for one in (url, cold_url)
+        )
         self._store, self._adapters = store, adapters
         self._cold_answer = functools.cache(lambda body: _answers(self._cold.post("/v1/completions", content=body)))
         for adapter in adapters:

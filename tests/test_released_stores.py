@@ -34,7 +34,10 @@ def test_a_released_store_is_a_hit(start, storage, tmp_path, archive):
 
 
 def add_this_release():
-    with tempfile.TemporaryDirectory() as folder, tarfile.open(RELEASED / f"{version('hicache')}.tar.xz", "x:xz") as tar:
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        tarfile.open(RELEASED / f"{version('hicache')}.tar.xz", "x:xz") as tar,
+    ):
         model = save_checkpoint(Path(folder, "model"), hidden_size=16, intermediate_size=16, num_hidden_layers=2)
         for storage in LOCAL_STORES:
             with Engine(model, device="cpu", storage=storage, storage_dir=Path(folder, "store")) as engine:

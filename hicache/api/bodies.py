@@ -50,7 +50,15 @@ class Body(BaseModel):
 
 
 class TextPart(Body):
-    without_effect = {"cache_control", "annotations", "logprobs", "citations", "parsed", "parsed_output"}
+    without_effect = {
+        "cache_control",
+        "annotations",
+        "logprobs",
+        "citations",
+        "parsed",
+        "parsed_output",
+        "prompt_cache_breakpoint",
+    }
 
     type: Literal["text", "input_text", "output_text", "reasoning_text", "summary_text"]
     text: str
@@ -69,8 +77,18 @@ Content = str | Items[TextPart]
 class Addressed(Body):
     """It names the model, and the cache to use."""
 
-    without_effect = {"user", "metadata", "store", "service_tier", "safety_identifier"}
-    without_effect |= {"prompt_cache_key", "prompt_cache_retention"}  # hints for routing: every prefix is found anyway
+    without_effect = {
+        "user",
+        "metadata",
+        "store",
+        "service_tier",
+        "safety_identifier",
+        "client_metadata",
+        "inference_geo",
+    }
+    without_effect |= {
+        f"prompt_cache_{hint}" for hint in ("key", "retention", "options")
+    }  # every prefix is found anyway
 
     model: str | None = None
     cache_salt: str | None = None

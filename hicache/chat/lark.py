@@ -2,12 +2,15 @@
 
 import re
 from collections.abc import Iterable, Mapping
+from typing import Any
 
-from hicache.chat.conversation import Schema
+from hicache.chat.conversation import Schema, Tool
 from hicache.sampler.grammar import Part, json_part, literal
 
 TEXT = "TEXT?"
 SPACE = r"/[ \n]{1,4}/?"
+
+_JSON_TYPES = ("string", "number", "integer", "boolean", "array", "object")
 
 
 class Lark:
@@ -54,3 +57,22 @@ class Lark:
 
     def finish(self, start: str) -> list[Part]:
         return [{"lark_grammar": "\n".join([f"start: {start}", *self._rules])}, *self._parts]
+
+
+def properties_of(function: Schema) -> dict[str, Any]:
+    properties = (function.get("parameters") or {}).get("properties")
+    return properties if isinstance(properties, dict) else {}
+
+
+def loosened(tool: Tool) -> Tool:
+    """For a schema that cannot be compiled: unless the tool is strict, only its parameters' names and types stay."""
+    if (function := tool["function"]).get("strict"):
+        return tool
+    properties = {
+        name: {"type": schema["type"]} if isinstance(schema, dict) and schema.get("type") in _JSON_TYPES else {}
+        for name, schema in properties_of(function).items()
+    }
+    required = (function.get("parameters") or {}).get("required")
+    kept = [name for name in properties if isinstance(required, list) and name in required]
+    parameters = {"properties": properties, "required": kept, "additionalProperties": not properties}
+    return {"function": {"name": function["name"], "parameters": parameters}}

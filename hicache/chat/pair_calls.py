@@ -6,7 +6,7 @@ from typing import Any
 
 from hicache.chat.conversation import Schema
 from hicache.chat.json_calls import Functions
-from hicache.chat.lark import Lark
+from hicache.chat.lark import Lark, properties_of
 from hicache.chat.reading import Parts, Reader, Reading, loads_or_text
 from hicache.sampler.grammar import literal
 
@@ -28,11 +28,11 @@ class QwenXml:
         if not marker:
             return False
         parts.begin_call(name)
-        schemas, separator = _properties(parts.functions.get(name, {})), "{"
+        schemas, separator = properties_of(parts.functions.get(name, {})), "{"
         while (yield from text.accept("<parameter=")):
             key, _ = yield from text.collect(">")
             raw, _ = yield from text.collect("</parameter>")
-            value = _typed(raw.removeprefix("\n").removesuffix("\n"), schemas.get(key))
+            value = _typed(raw.removeprefix("\n").removesuffix("\n"), schemas.get(key), parts.follows_grammar)
             parts.add_arguments(separator + json.dumps({key: value}, ensure_ascii=False)[1:-1])
             separator = ", "
         if (yield from text.accept("</function>", "</tool_call>")):  # a call that was cut short stays invalid JSON
@@ -82,11 +82,6 @@ class Gemma:
         return f"{call} ({lark.spell(self.opening)} {call})*" if several else call
 
 
-def _properties(function: Schema) -> dict[str, Any]:
-    properties = (function.get("parameters") or {}).get("properties")
-    return properties if isinstance(properties, dict) else {}
-
-
 def _is_plain_string(schema: Any) -> bool:
     if not isinstance(schema, dict) or schema.get("type") != "string" or schema.keys() - _PLAIN_STRING_KEYWORDS:
         return False
@@ -100,7 +95,7 @@ def _values(
     parameters = function.get("parameters") or {}
     definitions = {key: parameters[key] for key in ("$defs", "definitions") if key in parameters}
     required = parameters.get("required")
-    for key, schema in _properties(function).items():
+    for key, schema in properties_of(function).items():
         if not _is_plain_string(schema):
             value = f"{lark.json({**definitions, 'allOf': [schema]}, function)} {lark.spell(after_json)}"
         elif options := schema.get("enum"):
@@ -110,12 +105,12 @@ def _values(
         yield key, value, "" if isinstance(required, list) and key in required else "?"
 
 
-def _typed(raw: str, schema: Any) -> Any:
-    if _is_plain_string(schema):
-        return raw
-    value = _PYTHON_CONSTANTS[raw] if raw in _PYTHON_CONSTANTS else loads_or_text(raw)
-    is_text = _types(schema) - {"null"} == {"string"}
-    return raw if is_text and not isinstance(value, str | None) else value
+def _typed(raw: str, schema: Any, follows_grammar: bool) -> Any:
+    """A model writes every string as it is, and the grammar only the plain ones."""
+    types = _types(schema)
+    if _is_plain_string(schema) or (types - {"null"} == {"string"} and not follows_grammar):
+        return None if "null" in types and raw in ("null", "None") else raw
+    return _PYTHON_CONSTANTS[raw] if raw in _PYTHON_CONSTANTS else loads_or_text(raw)
 
 
 def _types(schema: Any) -> set[str]:

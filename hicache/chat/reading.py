@@ -102,6 +102,7 @@ class Parts:
     """What has been parsed and not yet taken."""
 
     functions: Mapping[str, Schema]
+    follows_grammar: bool
     content: str = ""
     reasoning: str = ""
     calls: list[ToolCall] = field(default_factory=list)
@@ -134,8 +135,13 @@ class Parts:
 
 
 class ReplyParser:
-    def __init__(self, read: Callable[[Reader, Parts], Reading[None]], functions: Mapping[str, Schema]) -> None:
-        self.parts = Parts(functions)
+    def __init__(
+        self,
+        read: Callable[[Reader, Parts], Reading[None]],
+        functions: Mapping[str, Schema],
+        follows_grammar: bool = False,
+    ) -> None:
+        self.parts = Parts(functions, follows_grammar)
         self._reader = Reader()
         self._reading = read(self._reader, self.parts)
 

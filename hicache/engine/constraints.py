@@ -2,15 +2,16 @@
 
 import functools
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from hicache.chat.conversation import Chat
 from hicache.chat.formats import ReplyFormat
-from hicache.chat.lark import Lark
+from hicache.chat.lark import Lark, loosened
 from hicache.engine.sequence import Sampling
 from hicache.engine.tokenizer import Tokenizer
 from hicache.errors import ConfigError, RequestError
-from hicache.sampler.grammar import GrammarCompiler, requested_part
+from hicache.sampler.grammar import GrammarCompiler, Part, requested_part
 from hicache.sampler.params import SamplingParams
 from hicache.sampler.rules import ReasoningBudget, Rule
 from hicache.sampler.words import BannedWords, Blocklist, RequiredWords, Vocabulary
@@ -33,11 +34,12 @@ class Constraints:
         self._format = reply_format
         words = _read_words(banned_words_file) if banned_words_file else []
         self._blocklists = [Blocklist(words, self._vocabulary)] if words else []
+        # The prompts of a batch share one.
+        self._blocklist = functools.lru_cache(8)(lambda words, _tenant: Blocklist(words, self._vocabulary))
 
-    def words(self, params: SamplingParams, sampling: Sampling, reply_tokens: int) -> Iterator[Rule]:
-        blocklists = self._blocklists + (
-            [Blocklist(params.banned_words, self._vocabulary)] if params.banned_words else []
-        )
+    def words(self, params: SamplingParams, sampling: Sampling, reply_tokens: int, tenant: bytes) -> Iterator[Rule]:
+        own = [self._blocklist(tuple(params.banned_words), tenant)] if params.banned_words else []
+        blocklists = self._blocklists + own
         yield from map(BannedWords, blocklists)
         if not params.required_words:
             return
@@ -65,12 +67,20 @@ class Constraints:
         if not self._eos_tokens:
             raise RequestError("a grammar needs a model with an end-of-text token")
         part = requested_part(params)
-        if part and not chat:
-            yield self._compiler.rule([part], tenant)
-        elif chat:
-            lark = Lark(self._special_ids)
-            start = self._format.grammar(lark, chat, prompt_end, lark.embed(part) if part else None)
-            yield self._compiler.rule(lark.finish(start), tenant)
+        if not chat:
+            yield self._compiler.rule([part] if part else [], tenant)
+        elif part and chat.continue_final_message:
+            raise RequestError("a grammar or schema cannot be applied to a reply that has been started", "messages")
+        else:
+            try:
+                yield self._reply_rule(chat, prompt_end, part, tenant)
+            except RequestError:
+                yield self._reply_rule(replace(chat, tools=list(map(loosened, chat.tools))), prompt_end, part, tenant)
+
+    def _reply_rule(self, chat: Chat, prompt_end: str, answer: Part | None, tenant: bytes) -> Rule:
+        lark = Lark(self._special_ids)
+        start = self._format.grammar(lark, chat, prompt_end, lark.embed(answer) if answer else None)
+        return self._compiler.rule(lark.finish(start), tenant)
 
     def _plain_tokens(self, text: str) -> Sequence[int]:
         tokens = self._tokenizer.encode(text, _ANY_LENGTH, add_special_tokens=False)

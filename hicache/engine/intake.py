@@ -74,7 +74,7 @@ class Intake:
         sampling, prompt_end = self._sampling(params, chosen, len(tokens)), self._prompt_end(tokens) if chat else ""
         rules: list[Rule] = [
             *_penalties(tokens, chosen),
-            *self._constraints.words(params, sampling, sampling.max_length - len(tokens)),
+            *self._constraints.words(params, sampling, sampling.max_length - len(tokens), namespace.tenant),
             *self._constraints.reasoning_budget(params, chat, prompt_end),
             *self._constraints.grammar(params, chat, prompt_end, namespace.tenant),
         ]
@@ -84,7 +84,8 @@ class Intake:
         request = Request(tokens, params, options, namespace, caching, sampling, rules, continues_text, hidden)
         if not chat or not (chat.functions() or self._format.reasoning or self._format.markup is None):
             return request
-        new_parser = functools.partial(ReplyParser, functools.partial(self._format.read, prompt_end), chat.functions())
+        read = functools.partial(self._format.read, prompt_end)
+        new_parser = functools.partial(ReplyParser, read, chat.functions(), needs_grammar(params, chat))
         return replace(request, hidden_tokens=hidden & self._unparsed_tokens, new_parser=new_parser)
 
     def prepare_all(

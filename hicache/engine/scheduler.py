@@ -4,6 +4,7 @@ There is no prefill or decode phase: each sequence's computed tokens catch up wi
 tokens, under one budget for the step. One step may be planned before the last is committed.
 """
 
+from bisect import bisect_left
 from dataclasses import dataclass
 from typing import Any
 
@@ -143,7 +144,10 @@ class Scheduler:
     def _take(self, sequence: Sequence, sample: Sample) -> bool:
         """Returns whether the sequence goes on."""
         if sample.is_dead_end and not sequence.sampling.ranks_edited:
-            self._fail(sequence, RequestError("the reply reached a point where its constraints allow no token"))
+            self._fail(
+                sequence,
+                RequestError("the reply reached a point where its constraints allow no token, or are too complex"),
+            )
             return False
         if sequence.hits and sequence.counts_as_request and not sequence.has_replied:
             self.hits += sequence.hits
@@ -211,7 +215,8 @@ class Scheduler:
             return
         for sequence in self.waiting.front(self._uncached_tokens):
             match = self._match(sequence)
-            if self._next_page_is_coming(match):
+            if leader := self._computing_next_page(match):
+                self._follow(sequence, leader)
                 continue
             # A page of headroom for each running sequence keeps admission from causing preemption.
             lease = self.cache.acquire(match, len(sequence.tokens), headroom_pages=len(self.running))
@@ -230,18 +235,26 @@ class Scheduler:
         match = self._match(sequence)
         return len(sequence.tokens) - (len(match.on_device) + len(match.on_host)) * self.cache.page_size
 
-    def _next_page_is_coming(self, match: Match) -> bool:
-        """Whether a running sequence is about to compute or restore the first page that `match` lacks."""
+    def _computing_next_page(self, match: Match) -> Seat | None:
+        """A seat that is about to compute or restore the first page that `match` lacks."""
         start = len(match.on_device) * self.cache.page_size
         end = start + self.cache.page_size
-        return end <= len(match.tokens) and any(
-            seat.lease.caching
-            and len(seat.lease.path) <= len(match.on_device)
-            and other.namespace == match.namespace
-            and other.tokens[start:end] == match.tokens[start:end]
-            and other.tokens[:start] == match.tokens[:start]
-            for other, seat in self.running.items()
-        )
+        for other, seat in self.running.items() if end <= len(match.tokens) else ():
+            if (
+                seat.lease.caching
+                and len(seat.lease.path) <= len(match.on_device)
+                and other.namespace == match.namespace
+                and other.tokens[start:end] == match.tokens[start:end]
+                and other.tokens[:start] == match.tokens[:start]
+            ):
+                return seat
+        return None
+
+    def _follow(self, sequence: Sequence, leader: Seat) -> None:
+        """Wait until the leader has published all the pages that the two have in common."""
+        own, other, size = sequence.reusable_tokens, leader.sequence.tokens, self.cache.page_size
+        pages = bisect_left(range(size, len(own), size), True, key=lambda end: own[:end] != other[:end])
+        self.waiting.park(sequence, until=lambda: len(leader.lease.path) >= pages or not self._is_seated(leader))
 
     def _is_seated(self, seat: Seat) -> bool:
         return self.running.get(seat.sequence) is seat

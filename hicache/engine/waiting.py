@@ -1,12 +1,11 @@
 """The order in which waiting sequences are admitted."""
 
 from collections.abc import Callable, Iterator
-from itertools import islice
+from itertools import filterfalse, islice
 
 from hicache.engine.sequence import Sequence
 
-WINDOW = 64  # bounds the matching that one step spends on sequences that must wait
-
+_WINDOW = 64  # bounds the matching that one step spends on sequences that must wait
 _PATIENCE = 8  # a sequence may be overtaken for this many times its own work
 
 
@@ -19,6 +18,7 @@ class WaitingLine:
 
     def __init__(self) -> None:
         self._arrivals: dict[Sequence, int] = {}
+        self._parked: dict[Sequence, Callable[[], bool]] = {}
         self._front: list[Sequence] | None = None
 
     def __len__(self) -> int:
@@ -38,11 +38,20 @@ class WaitingLine:
     def discard(self, sequence: Sequence) -> None:
         """Also call it when a running sequence ends, since what it cached changes the order."""
         self._arrivals.pop(sequence, None)
+        self._parked.pop(sequence, None)
+        self._front = None
+
+    def park(self, sequence: Sequence, until: Callable[[], bool]) -> None:
+        """It keeps its place, but neither is tried nor stands in the way."""
+        self._parked[sequence] = until
         self._front = None
 
     def front(self, uncached_tokens: Callable[[Sequence], int]) -> list[Sequence]:
+        for sequence in [sequence for sequence, is_due in self._parked.items() if is_due()]:
+            del self._parked[sequence]
+            self._front = None
         if self._front is None:
-            self._front = list(islice(self._arrivals, WINDOW))
+            self._front = list(islice(filterfalse(self._parked.__contains__, self._arrivals), _WINDOW))
             if len(self._front) > 1:
                 self._front.sort(key=lambda sequence: self._arrivals[sequence] + _PATIENCE * uncached_tokens(sequence))
         return self._front

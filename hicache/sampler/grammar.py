@@ -1,6 +1,7 @@
 """Grammars, through llguidance."""
 
 import json
+import threading
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
@@ -11,13 +12,16 @@ import llguidance
 from hicache.errors import RequestError
 from hicache.sampler.draw import Draw
 from hicache.sampler.params import SamplingParams
+from hicache.workers import Workers
 
 MAX_GRAMMAR_CHARS = 1 << 20
 
 Part = dict[str, Any]  # one of llguidance's grammars: Lark text or a JSON schema
 
 _CACHED_GRAMMARS = 64
-_LIMITS = llguidance.LLParserLimits(verbose_errors=False)
+_LIMITS = llguidance.LLParserLimits(max_items_in_row=50_000, verbose_errors=False)
+_STACK_BYTES = 512 << 20  # llguidance recurses for each rule, and an overflow would end the process
+_STACK_SIZE_LOCK = threading.Lock()
 _JSON_WHITESPACE = r"[ ]|\n[ \t]{0,24}"  # room to indent, and none to go on for ever
 
 
@@ -38,7 +42,7 @@ def requested_part(params: SamplingParams) -> Part | None:
     _check_size(params.grammar)
     try:
         return {"lark_grammar": llguidance.grammar_from("gbnf", params.grammar)}  # which lets Lark through
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise RequestError(str(error)[:300], "grammar") from None
 
 
@@ -63,7 +67,7 @@ class GrammarRule:
 
 
 class GrammarCompiler:
-    """For one tokenizer. Compiling releases the GIL, and happens on the caller's thread."""
+    """For one tokenizer. Compiling releases the GIL, and the caller waits for it."""
 
     def __init__(self, tokenizer_json: str, vocab_size: int, eos_tokens: Collection[int]) -> None:
         try:
@@ -82,11 +86,23 @@ class GrammarCompiler:
 
     def _compile(self, grammar: str, _tenant: bytes) -> llguidance.LLMatcher:
         _check_size(grammar)
-        matcher = llguidance.LLMatcher(self._tokenizer, grammar, log_level=0, limits=_LIMITS)
-        matcher.compute_bitmask()  # the first is the slow one
+        with _thread_with_deep_stack() as thread:
+            matcher = thread.submit(
+                llguidance.LLMatcher, self._tokenizer, grammar, log_level=0, limits=_LIMITS
+            ).result()
+            thread.submit(matcher.compute_bitmask).result()  # the first is the slow one
         if matcher.is_error():
-            raise RequestError(f"the grammar or schema cannot be used: {matcher.get_error().splitlines()[0][:300]}")
+            raise RequestError(f"the grammar or schema cannot be used: {' '.join(matcher.get_error().split())[:300]}")
         return matcher
+
+
+def _thread_with_deep_stack() -> Workers:
+    with _STACK_SIZE_LOCK:
+        usual_bytes = threading.stack_size(_STACK_BYTES)
+        try:
+            return Workers(1, "hicache-compile")
+        finally:
+            threading.stack_size(usual_bytes)
 
 
 def _check_size(grammar: str) -> None:

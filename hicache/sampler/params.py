@@ -25,6 +25,8 @@ _NEUTRAL_FOR_BEAMS: dict[str, list[Any]] = {
     "min_p": [0],
     "typical_p": [1],
     "stop": [[]],
+    "required_words": [[]],
+    "max_reasoning_tokens": [],
 }
 
 

@@ -96,6 +96,8 @@ def test_usage_names_the_tier(client, http):
         ({"best_of": 2}, "best_of is not supported"),
         ({"tools": [{"type": "function"}]}, "tools.0.function"),
         ({"reasoning_effort": "high"}, "does not reason"),
+        ({"response_format": {"json_schema": {"schema": {"const": 1}}}}, "json_schema"),
+        ({"regex": "a", "continue_final_message": True}, "has been started"),
         ({"audio": {}}, "audio"),
         ({"temprature": 1}, "temprature"),
         ({"messages": []}, "messages"),

@@ -182,3 +182,25 @@ def test_a_choice_of_a_tool_that_is_not_there_is_refused():
     for tools, choice in [([], "required"), (TOOLS, {"function": {"name": "x"}}), (TOOLS, "any"), (TOOLS * 2, "auto")]:
         with pytest.raises(RequestError):
             Chat(QUESTION, tools, choice)
+
+
+def test_a_schema_that_cannot_be_compiled_is_refused_only_for_a_strict_tool(served, monkeypatch):
+    script(monkeypatch, served[1]._core.tokenizer, "")  # ends as soon as it may
+    properties = {"a": {"type": "boolean"}, "b": {"type": "string", "pattern": "(?=x)"}, "c": {"type": "any"}}
+    function = {"name": "pick", "parameters": {"type": "object", "properties": properties, "required": ["a"]}}
+    closers = dict.fromkeys(served[1]._core.tokenizer.encode("}/", 9), 100)
+    params = SamplingParams(max_tokens=200, temperature=0, max_reasoning_tokens=0, logit_bias=closers)
+    result = served[1].chat(Chat(QUESTION, [{"function": function}], "required", parallel_tool_calls=False), params)
+    assert [call.name for call in result.tool_calls] == ["pick"]
+    with pytest.raises(RequestError, match="look-around|any"):
+        served[1].chat(Chat(QUESTION, [{"function": function | {"strict": True}}], "required"), params)
+
+
+@pytest.mark.parametrize(("raw", "nullable"), [('"quoted"', '"quoted"'), ("None", None), ("12", "12")])
+def test_a_string_parameter_is_never_read_as_json(raw, nullable):
+    properties = {"a": {"type": "string", "minLength": 1}, "b": {"type": ["string", "null"]}}
+    read = functools.partial(format_of("qwen xml").read, "")
+    pairs = "".join(f"<parameter={key}>\n{raw}\n</parameter>\n" for key in "ab")
+    parser = ReplyParser(read, {"f": {"parameters": {"properties": properties}}})
+    [call] = parser.push(f"<tool_call>\n<function=f>\n{pairs}</function>\n</tool_call>", True)[2]
+    assert json.loads(call.arguments) == {"a": raw, "b": nullable}

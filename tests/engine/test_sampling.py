@@ -185,6 +185,7 @@ def test_required_words_appear(smollm):
         ({"required_words": ["elephant"], "max_tokens": 3}, "room for 3"),
         ({"logit_bias": {999: 1}}, "outside the vocabulary"),
         ({"beam_width": 2, "top_p": 0.5}, "does not apply"),
+        ({"beam_width": 2, "required_words": ["a"]}, "does not apply"),
         ({"length_penalty": 2}, "only to beam search"),
     ],
     ids=str,
@@ -192,3 +193,16 @@ def test_required_words_appear(smollm):
 def test_settings_that_cannot_be_met_are_refused(start, options, cause):
     with pytest.raises(RequestError, match=cause):
         start().generate(["a"], SamplingParams(**options))
+
+
+def test_long_and_wide_schemas_work(start):
+    chain = {f"d{n}": {"type": "object", "properties": {"a": {"$ref": f"#/$defs/d{n + 1}"}}} for n in range(3000)}
+    long = {"$defs": chain | {"d3000": {"type": "null"}}, "$ref": "#/$defs/d0"}
+    wide = {
+        "type": "object",
+        "properties": {f"p{n}": {"type": "null"} for n in range(600)},
+        "additionalProperties": False,
+    }
+    engine = start()
+    for schema in (long, wide):
+        assert engine.generate(["a"], SamplingParams(json_schema=schema, max_tokens=20, seed=0))[0].text.startswith("{")

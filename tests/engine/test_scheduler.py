@@ -92,3 +92,11 @@ def test_a_slow_prefill_takes_smaller_chunks_while_others_stream():
     run_step(scheduler)
     scheduler.pace.note_prefill(80, seconds=1)
     assert run_step(scheduler) == {short: 1, long: 21}
+
+
+def test_choices_that_wait_for_their_prompt_stand_in_nobodys_way():
+    scheduler, (leader, *_) = scheduler_with(*([1] * 1000 for _ in range(128)))
+    scheduler.add(other := one_token([2] * 3))
+    scheduler.add(cousin := one_token([1] * 70 + [3]))
+    steps = [run_step(scheduler) for _ in range(5)]
+    assert {sequence for step in steps for sequence in step} == {leader, other, cousin} and cousin.hits.total == 70

@@ -36,7 +36,10 @@ class ResponseFormat(_NamedSchema):
     json_schema: _NamedSchema | None = None
 
     def to_schema(self) -> Json | None:
-        return None if self.type == "text" else (self.json_schema or self).schema_ or {"type": "object"}
+        schema = (self.json_schema or self).schema_
+        if schema and self.type == "text":
+            raise RequestError('a schema needs the type "json_schema"', "response_format")
+        return None if self.type == "text" else schema or {"type": "object"}
 
 
 class _StructuredOutputs(Body):
