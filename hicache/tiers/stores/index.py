@@ -159,7 +159,10 @@ class Index:
         self.totals.increase(b"data_bytes", record.size_bytes)
         self._put(key, record)
 
-    def remove_leaf(self, key: bytes, record: Record) -> None:
+    def remove_leaf(self, key: bytes) -> Record:
+        """It reads the record afresh, since removing a child changes it."""
+        record = self.get(key)
+        assert record is not None
         for table, entry in [
             (self.records, key),
             (self._pins, key),
@@ -172,6 +175,7 @@ class Index:
         self.touch(record.parent, record.last_use_us, record.reuse_kind, uses=0)
         if not record.depth and not any(self.children(record.parent)):
             self._roots.delete(record.tenant + record.parent)
+        return record
 
     def touch(self, key: bytes, when_us: int, reuse_kind: int, uses: int = 1) -> None:
         if record := self.get(key):

@@ -17,7 +17,7 @@ import lmdb
 import numpy as np
 
 from hicache import system
-from hicache.errors import ConfigError
+from hicache.errors import ConfigError, DamagedStoreError
 from hicache.radix.policies import Policy
 from hicache.tiers.observer import Observer
 from hicache.tiers.stores.environment import Environment
@@ -106,7 +106,7 @@ class LocalStore(ABC):
             for key, record in reversed(list(zip(run, index.leading(run), strict=False))):
                 if any(index.children(key)) or record.pinned_until_us > _now_us():
                     break
-                self._remove_leaf(index, key, record)
+                self._remove_leaf(index, key)
                 removed += 1
             return removed
 
@@ -126,7 +126,7 @@ class LocalStore(ABC):
         if self._touches or self._has_expired_pages():
             with self._transaction(write=True) as index:
                 while expired := self._expired_leaf(index):
-                    self._remove_leaf(index, *expired)
+                    self._remove_leaf(index, expired)
 
     def usage(self) -> Usage:
         with self._transaction() as index:
@@ -272,11 +272,13 @@ class LocalStore(ABC):
             leaf := min(index.outer_leaves(now_us, keep), key=order, default=None)
         ):
             key, record = leaf.key, index.get(leaf.key)
-            if not record or (record.pinned_until_us > now_us and not pinned_too):
+            if not record or (record.reuse_kind, record.rank_us) != (leaf.reuse_kind, leaf.rank_us):
+                raise DamagedStoreError(f"the index of {self.folder} lists a leaf that is not there; clear the store")
+            if record.pinned_until_us > now_us and not pinned_too:
                 return
             # The pages before a leaf are mostly just like it, and follow it without another search.
             while record and (record.reuse_kind, record.rank_us) == (leaf.reuse_kind, leaf.rank_us):
-                self._remove_leaf(index, key, record)
+                self._remove_leaf(index, key)
                 self._evicted_pages += 1
                 key = record.parent
                 goes_on = index.data_bytes > most_bytes and key != keep and not any(index.children(key))
@@ -288,25 +290,23 @@ class LocalStore(ABC):
         with self._transaction() as index:
             return bool(self._expired_leaf(index))
 
-    def _expired_leaf(self, index: Index) -> tuple[bytes, Record] | None:
+    def _expired_leaf(self, index: Index) -> bytes | None:
         now_us, ttl_s = _now_us(), self.limits.ttl_s
         leaves = index.outer_leaves(now_us) if ttl_s else ()
-        key = next((leaf.key for leaf in leaves if now_us - leaf.rank_us > (ttl_s or 0) * 1e6), None)
-        return (key, record) if key and (record := index.get(key)) else None
+        return next((leaf.key for leaf in leaves if now_us - leaf.rank_us > (ttl_s or 0) * 1e6), None)
 
     def _delete_subtrees(self, index: Index, keys: Iterable[bytes]) -> int:
         members, removed = list(keys), 0
         for member in members:
             members.extend(index.children(member))
         for member in reversed(members):
-            if record := index.get(member):
-                self._remove_leaf(index, member, record)
+            if index.get(member):
+                self._remove_leaf(index, member)
                 removed += 1
         return removed
 
-    def _remove_leaf(self, index: Index, key: bytes, record: Record) -> None:
-        index.remove_leaf(key, record)
-        self._discard(index, key, record)
+    def _remove_leaf(self, index: Index, key: bytes) -> None:
+        self._discard(index, key, index.remove_leaf(key))
         self.observer.removed(key)
 
 
