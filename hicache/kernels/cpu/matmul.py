@@ -15,6 +15,7 @@ from hicache.kernels.cpu.simd import (
     TILE_WIDTH,
     Floats,
     add_outer,
+    height_of,
     load_pairs,
     load_tile,
     store,
@@ -77,6 +78,9 @@ def _multiply_codes(
     for block in range(inputs // BLOCK_INPUTS):
         for line in range(0, block_bytes, _CACHE_LINE_BYTES):
             prefetch(panel + (block * block_bytes + line + _PREFETCH_BYTES))
+        # Blocks of inputs lie too far apart for the processor to foresee them.
+        for word in range(0, height_of(zero) * record_words, _CACHE_LINE_BYTES // 2):
+            prefetch(records + ((block + 2) * block_stride + word))
         coded.add_block(zero, panel, block, records + block * block_stride, sums)
 
 

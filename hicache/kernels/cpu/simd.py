@@ -238,6 +238,11 @@ def zeros(_: Any, height: Any, width: Any) -> Lowering:
 
 
 @intrinsic
+def height_of(_: Any, tile: Any) -> Lowering:
+    return types.intp(tile), lambda context, *_: context.get_constant(types.intp, tile.height)
+
+
+@intrinsic
 def fma(_: Any, a: Any, b: Any, c: Any) -> Lowering:
     """a * b + c, rounded once."""
     return _map_rows(fused_multiply_add, a, b, c)
