@@ -13,6 +13,12 @@ from hicache.loader.folder import TOKENIZER_FILES, find_folder, read_json
 from hicache.models.shapes import SHAPES
 
 _ANY_LENGTH = 1 << 40
+_UNSIZED_ATTENTION = {
+    "kv_lora_rank": "latent attention",
+    "linear_num_value_heads": "linear attention",
+    "num_kv_shared_layers": "layers that share KV",
+    "global_head_dim": "heads of two sizes",
+}
 
 
 def bytes_per_token(model: str, page_size: int, kv_cache_dtype: str) -> float:
@@ -24,8 +30,9 @@ def bytes_per_token(model: str, page_size: int, kv_cache_dtype: str) -> float:
             Path(model) if Path(model).is_file() else find_folder(model, None, ["config.json"]) / "config.json"
         )
     config = config.get("text_config") or config
-    if config.get("kv_lora_rank"):
-        raise ConfigError(f"{model} has latent attention, whose cache cannot be sized here")
+    for key, kind in _UNSIZED_ATTENTION.items():
+        if config.get(key):
+            raise ConfigError(f"{model} has {kind}, whose cache cannot be sized here; give --capacity in tokens")
     try:
         heads = config["num_attention_heads"]
         head_dim = config.get("head_dim") or config["hidden_size"] // heads

@@ -131,7 +131,7 @@ class Watch:
         self._hits: dict[str, int] = {}
         self._reply: list[int] = []  # of the first choice
         self._completion_tokens = 0
-        self._open_choices = getattr(request.params, "n", 1)
+        self._open_choices = request.params.n
 
     def __call__(self, piece: Result | HicacheError) -> None:
         if isinstance(piece, HicacheError):
@@ -141,7 +141,7 @@ class Watch:
                 self._first_token_s, self._hits = time.perf_counter() - self._start_s, piece.cached_tokens_by_tier
                 self._activity.note_first_token(self._request, piece, self._first_token_s)
             self._completion_tokens += len(piece.token_ids)
-            self._reply += [] if getattr(piece, "index", 0) else piece.token_ids
+            self._reply += [] if piece.index else piece.token_ids
             if piece.finish_reason and self._open_choices == 1:
                 self._end("finished")
             elif piece.finish_reason:
