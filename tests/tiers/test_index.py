@@ -1,4 +1,5 @@
 import random
+import threading
 
 from hicache.tiers.stores import LOCAL_STORES
 from hicache.tiers.stores.index import _leaf_key
@@ -25,3 +26,14 @@ def test_the_table_of_leaves_follows_every_change(storage, tmp_path):
             assert set(index._leaves.scan()) == leaves
     assert store.usage().evicted_pages > 0
     store.close()
+
+
+def test_closing_waits_for_a_reader_that_is_inside_the_map(storage, tmp_path):
+    store, run = LOCAL_STORES[storage](tmp_path, StoreLimits()), chain([1])
+    write(store, run)
+    with store._transaction() as index:
+        closing = threading.Thread(target=store.close)
+        closing.start()
+        closing.join(0.2)
+        assert closing.is_alive() and index.get(run[0])
+    closing.join()

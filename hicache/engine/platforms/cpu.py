@@ -11,7 +11,6 @@ from hicache.engine.plan import Outcome, Plan, Runner
 from hicache.engine.platforms.interface import DeviceRoom
 from hicache.errors import ConfigError
 from hicache.kernels.cpu.backend import CpuBackend
-from hicache.kernels.cpu.program import Program
 from hicache.kernels.cpu.rowwise import MAX_HEAD_DIM
 from hicache.kernels.interface import Backend, Forward, Span, Step, StepLimits
 from hicache.layout import PageLayout
@@ -62,7 +61,7 @@ class CpuPlatform:
         pages = CpuDevicePages(layout, capacity, self._copier)
         step = self.backend.prepare(forward, layout, pages.tensor, limits)
         logits = step([Span([0], 0, [0], logit_rows=1)]).logits
-        sampler = CpuSampler(Program(self._backend._helpers, self._threads), self._threads, logits, limits.logit_rows)
+        sampler = CpuSampler(self._backend.new_program(), self._threads, logits, limits.logit_rows)
         sampler([Draw()])  # compiles it
         return CpuRunner(step, sampler), pages
 

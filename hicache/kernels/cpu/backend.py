@@ -31,7 +31,7 @@ class CpuBackend(CpuPacker):
     def prepare(
         self, forward: Forward[PackedMatrix], layout: PageLayout, pages: torch.Tensor, limits: StepLimits
     ) -> Step:
-        program, batch = Program(self._helpers, self._threads), Batch(layout, limits)
+        program, batch = self.new_program(), Batch(layout, limits)
         recorder = Recorder(program, batch, layout, pages, limits)
         result = forward(recorder)
         program.kept.append(forward)
@@ -46,6 +46,9 @@ class CpuBackend(CpuPacker):
 
         step([Span([0], 0, [0], logit_rows=1)])  # compiles the kernels, starts the threads and touches the buffers
         return step
+
+    def new_program(self) -> Program:
+        return Program(self._helpers, self._threads)
 
     def change(self, work: Callable[[], None]) -> None:
         work()

@@ -17,6 +17,7 @@ logger = logging.getLogger(__name__)
 
 _DAMAGE = (lmdb.CorruptedError, lmdb.InvalidError, lmdb.PageNotFoundError, lmdb.PanicError, lmdb.BadTxnError)
 _ALWAYS_CHECKED_RECORDS = 20_000  # checking more takes long enough to skip it for a file that nothing has touched
+_CLOSE_PATIENCE_S = 5.0
 
 Tables = dict[str, "lmdb._Database"]
 
@@ -106,7 +107,8 @@ class Environment:
     def release(self) -> None:
         with self._shared_lock, self._idle:
             self._holders -= 1
-            if self._holders:
+            # A read that was given up may still be inside the map. If it is stuck there, the file stays open.
+            if self._holders or not self._idle.wait_for(lambda: not self._active, _CLOSE_PATIENCE_S):
                 return
             del self._shared[self.path]
             with contextlib.suppress(OSError, lmdb.Error), self._turn_to_open():
