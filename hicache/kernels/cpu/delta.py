@@ -130,6 +130,8 @@ def _advance(
     state: Pointer, key_dim: int, rows: int, stride: int, inputs: tuple[Pointer, ...], out: Pointer, out_stride: int
 ) -> None:
     """One pass for each row updates the tile, answers the query and looks up the next row's key."""
+    if not rows:  # a second save at one position, which may lie past the buffer's last row
+        return
     queries, keys, values, strengths, decays = inputs
     recalled = zeros(1, LINE_FLOATS)
     for k in range(key_dim):
