@@ -4,6 +4,7 @@ import torch
 pytest.importorskip("triton")
 
 from hicache.engine.platforms import cuda as platform
+from hicache.kernels.cuda import prefixes
 from hicache.kernels.cuda.device import CudaDevice
 from tests.cuda.interpreted import InterpretedDevice
 
@@ -15,6 +16,8 @@ def device(monkeypatch):
     """The GPU if there is one. Engines that ask for cuda get the same kind."""
     kind = CudaDevice if HAS_GPU else InterpretedDevice
     monkeypatch.setattr(platform, "CudaDevice", kind)
+    if not HAS_GPU:
+        monkeypatch.setattr(prefixes, "PARTS", 3)  # the interpreter is slow even over programs without work
     device = kind()
     yield device
     device.close()

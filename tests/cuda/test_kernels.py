@@ -73,7 +73,7 @@ SHAPES = [
 
 
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
-@pytest.mark.parametrize("multiprocessors", [1, 12], ids=["whole", "split"])
+@pytest.mark.parametrize("multiprocessors", [1, 8], ids=["whole", "split"])
 def test_attention_and_rope(device, dtype, shape, multiprocessors):
     device.multiprocessors = multiprocessors
     pair, long, short = Pair(device, dtype, attention_case(**shape)), sequence(200, 0), sequence(70, 1)

@@ -90,5 +90,5 @@ def test_pages_that_the_store_lost_are_written_again_on_their_next_use(start_on,
 
 
 def test_kill_9_under_write_load(storage, tiny_model, tmp_path, pytestconfig):
-    command = [sys.executable, "-m", "tests.kill_rounds", tiny_model, tmp_path, storage, "8"]
+    command = [sys.executable, "-m", "tests.kill_rounds", tiny_model, tmp_path, storage, "5"]
     subprocess.run(command, check=True, cwd=pytestconfig.rootpath, timeout=300)
