@@ -64,7 +64,7 @@ def _forget_end(scheduler: Scheduler, namespace: Namespace, tokens: list[int]) -
     """Every dropped beam would otherwise leave part of a page behind, and push out pages that matter."""
     placement, page_size = scheduler.cache.placement, scheduler.cache.page_size
     path = placement.tree.match(namespace, tokens)
-    parent = path[-1] if path else placement.tree.roots.get(namespace)
+    parent = placement.tree.end_of(namespace, path)
     rest = tuple(tokens[len(path) * page_size :])
     if parent and len(rest) < page_size and (end := parent.children.get(rest)):
         placement.forget(end)

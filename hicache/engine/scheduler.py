@@ -173,7 +173,7 @@ class Scheduler:
 
     def _guess(self, seat: Seat, row_cost: float) -> list[int]:
         tokens, path = seat.sequence.tokens, seat.lease.path
-        node = path[-1] if path else self.cache.placement.tree.roots.get(seat.lease.namespace)
+        node = self.cache.placement.tree.end_of(seat.lease.namespace, path)
         cached = continuation(node, tokens[len(path) * self.cache.page_size :]) if seat.lease.caching else []
         return seat.drafter.propose(tokens, cached, row_cost)[: seat.sequence.sampling.max_length - seat.known - 1]
 

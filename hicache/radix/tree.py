@@ -98,6 +98,10 @@ class RadixTree:
             path.append(node)
         return path
 
+    def end_of(self, namespace: Namespace, path: Sequence[Node]) -> Node | None:
+        """The node whose children continue a path; for an empty one the root, if it exists."""
+        return path[-1] if path else self.roots.get(namespace)
+
     def insert(self, namespace: Namespace, parent: Node | None, tokens: Tokens) -> Node:
         """The child with these tokens, made if it is new. A first page has no parent."""
         parent = parent or self.roots.setdefault(namespace, Node(namespace))

@@ -43,8 +43,7 @@ class Match:
 
     @property
     def last_node(self) -> Node | None:
-        path = self.on_host or self.on_device
-        return path[-1] if path else self.tree.roots.get(self.namespace)
+        return self.tree.end_of(self.namespace, self.on_host or self.on_device)
 
     @property
     def last_key(self) -> bytes:
@@ -168,7 +167,7 @@ class TieredCache:
         self.publish(lease, tokens, computed)
         own_pages = lease.pages[len(lease.path) :]
         tail = tuple(tokens[len(lease.path) * self.page_size : computed]) if lease.caching else ()
-        parent = lease.path[-1] if lease.path else self._tree.roots.get(lease.namespace)
+        parent = self._tree.end_of(lease.namespace, lease.path)
         closest = parent and parent.closest_child(tail)
         used = list(lease.path)
         if tail and not (closest and closest[1] == len(tail)):

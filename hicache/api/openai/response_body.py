@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from hicache.api.bodies import Addressed, Body, Content, Effort, Items, Sampled, TextPart, ToolName, text_of
+from hicache.api.bodies import Addressed, Body, Content, Effort, Items, Sampled, TextPart, text_of
 from hicache.api.http import Json
 from hicache.api.openai.chat import Function
 from hicache.api.openai.choices import ResponseFormat
@@ -52,7 +52,6 @@ _AnyItem = Annotated[_Message | _Reasoning | _Call | _CallOutput, Field(discrimi
 
 class _Tool(Function):
     type: Literal["function"]
-    name: ToolName
 
 
 class _Text(Body):
